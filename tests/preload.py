@@ -1,0 +1,6 @@
+"""What the fork server imports once, so that each rank starts in milliseconds."""
+
+import accelerate  # noqa: F401
+import lightning  # noqa: F401
+import pytest  # noqa: F401
+import torch._dynamo  # noqa: F401  (optimizers import it on first use)
