@@ -1,0 +1,1 @@
+from lightning_ext.strategy import RingDDPStrategy
