@@ -1,0 +1,37 @@
+"""What a reader raises, and how it quotes the user's text."""
+
+import reprlib
+from collections.abc import Iterable
+
+_QUOTER = reprlib.Repr()
+_QUOTER.maxstring = 60
+_MOST_LISTED = 20
+
+
+class ManifestError(ValueError):
+    """A manifest cannot be read with certainty. The message gives the file, the place and the remedy."""
+
+    def __init__(self, problem: str, place: str = "") -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.place = place
+        self.path = ""
+
+    def __str__(self) -> str:
+        where = ", ".join(filter(None, [self.path, self.place]))
+        return f"{where}: {self.problem}" if where else self.problem
+
+
+def quote(value: object) -> str:
+    """Return `value` short, and with control characters escaped."""
+    return _QUOTER.repr(value)
+
+
+def quote_all(values: Iterable[object]) -> str:
+    shown = list(values)
+    more = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
+    return ", ".join(map(quote, shown[:_MOST_LISTED])) + more
+
+
+def no_examples() -> ManifestError:
+    return ManifestError("holds no examples. Check that the file was written in full.")
