@@ -29,9 +29,11 @@ def read_blocks(
             columns = read_bulk(block)
         except (ValueError, NotImplementedError):  # pyarrow's errors derive from these
             columns = None
-        # One row a line proves that no stray quote swallowed a row.
+        # One row for each line that is not blank proves that no stray quote swallowed a row.
         count = block.count("\n")
-        if columns and len(columns[0]) == count and collector.extend(columns):
+        rows = len(columns[0]) if columns else -1
+        is_whole = rows == count or (rows > 0 and rows == count - block.split("\n").count("") + 1)
+        if is_whole and collector.extend(columns):
             lines.number += count
         else:
             lines.enqueue(block)
@@ -67,12 +69,15 @@ def table_block(
     return arrow_columns(table, names)
 
 
-def json_block(block: str, examples: dict[str, object]) -> Columns:
-    """Read the fields that `examples` names, each of the type of its example value."""
+def json_block(block: str, examples: dict[str, object], whole: bool) -> Columns:
+    """Read the fields that `examples` names, each of the type of its example value.
+
+    With `whole`, a number in a string must be a whole one, since "1.234" could be read in two ways.
+    """
     import pyarrow as pa
     from pyarrow import json
 
-    if not block.startswith("{"):
+    if not block.lstrip("\n").startswith("{"):
         return None
     data = block.encode()
     fields: dict[str, Any] = {}
@@ -89,7 +94,7 @@ def json_block(block: str, examples: dict[str, object]) -> Columns:
         json.ReadOptions(use_threads=False, block_size=len(data)),
         json.ParseOptions(explicit_schema=pa.schema(fields), unexpected_field_behavior="ignore"),
     )
-    return arrow_columns(flatten(table), list(examples))
+    return arrow_columns(flatten(table), list(examples), whole)
 
 
 def flatten(table: Any) -> Any:
@@ -105,8 +110,8 @@ def is_list(kind: Any) -> bool:
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
-def arrow_columns(table: Any, names: Sequence[str]) -> Columns:
-    """Return the named columns as floats, lists counted, or None if a value is missing."""
+def arrow_columns(table: Any, names: Sequence[str], whole: bool = True) -> Columns:
+    """Return the named columns as numbers, lists counted, or None if a value is missing."""
     import pyarrow as pa
 
     columns = []
@@ -120,6 +125,7 @@ def arrow_columns(table: Any, names: Sequence[str]) -> Columns:
 
             values = compute.list_value_length(values)
         if values.type not in (pa.float64(), pa.int64(), pa.int32()):
-            values = values.cast(pa.float64())
+            is_text = pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
+            values = values.cast(pa.int64() if whole and is_text else pa.float64())
         columns.append(np.from_dlpack(values))  # to_numpy() would import pandas
     return columns

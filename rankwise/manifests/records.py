@@ -43,8 +43,7 @@ def read_json_lines(stream: TextIO, wanted: Sequence[str]) -> Manifest:
     lines = Lines(stream)
 
     def read_bulk(block: str) -> Columns:
-        dotted = all(column.sure_mark() == "." for column in collector.columns)
-        return json_block(block, examples) if dotted else None
+        return json_block(block, examples, any(column.sure_mark() != "." for column in collector.columns))
 
     return read_blocks(lines, collector, lambda: _collect(_decode(lines), collector), read_bulk)
 
