@@ -1,0 +1,18 @@
+"""Exact, low-waste batching of variable-length data, and process groups by ring id.
+
+Names load on first use, so that the command line starts without importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rankwise.api import *  # noqa: F403
+
+_WITHOUT_TORCH = {"Buckets": "planning", "FixedShapes": "planning", "read_lengths": "manifests"}
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_") and name != "__all__":
+        raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
+    return getattr(import_module(f"rankwise.{_WITHOUT_TORCH.get(name, 'api')}"), name)

@@ -1,0 +1,49 @@
+"""Array types, and a sort that gives the same order on every machine."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.signedinteger[Any]]
+Bools = NDArray[np.bool_]
+
+
+def index_type(count: int) -> type[np.signedinteger[Any]]:
+    return np.int32 if count < 2**31 else np.int64
+
+
+def ascending(values: NDArray[Any]) -> Ints:
+    """Indices that sort non-negative `values`, ties in index order.
+
+    numpy's fast argsort breaks ties differently from one CPU to another, which would give ranks different
+    plans, and its stable one is several times slower. So the index takes the place of the float's last bits:
+    values that differ only there count as ties.
+    """
+    mask = np.uint64((1 << max(len(values) - 1, 0).bit_length()) - 1)
+    keys = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding zero clears the sign of -0.0
+    keys &= ~mask
+    keys |= np.arange(len(values), dtype=np.uint32 if len(values) < 2**32 else np.uint64)
+    keys.sort()
+    keys &= mask
+    return keys.astype(index_type(len(values)))
+
+
+def sort_exactly(values: Floats) -> tuple[Ints, Floats]:
+    """The sorting indices and the sorted values, with even the last bits in order."""
+    order = ascending(values)
+    ordered = values[order]
+    if (ordered[1:] < ordered[:-1]).any():
+        repair = np.argsort(ordered, kind="stable")  # quick, as nearly all is in order
+        order, ordered = order[repair], ordered[repair]
+    return order, ordered
+
+
+def run_starts(*columns: NDArray[Any]) -> Ints:
+    """Where each run of equal rows begins."""
+    changed = np.zeros(len(columns[0]), dtype=bool)
+    changed[:1] = True
+    for column in columns:
+        changed[1:] |= column[1:] != column[:-1]
+    return np.flatnonzero(changed)

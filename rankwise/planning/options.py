@@ -1,0 +1,120 @@
+"""What a user can ask of the planner, checked once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+ORDERS = ("synced", "per_rank", "fixed")
+OVERSIZE = ("error", "drop", "alone")
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name}={value!r} cannot be used. Give a whole number of at least {least}.")
+    return int(value)
+
+
+def _positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name}={value!r} cannot be used. Give a finite number above zero.")
+    return float(value)
+
+
+def _one_of(name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is not known. Choose from {', '.join(map(repr, choices))}.")
+
+
+@dataclass
+class Buckets:
+    """Buckets set by hand, as in NeMo. No batch mixes two of them.
+
+    `edges` are the buckets' longest lengths, rising. `batch_size` is one size for each bucket, or the longest
+    bucket's: the next shorter gets twice that, the next three times. `repeats` is how often an epoch holds
+    each bucket's examples.
+    """
+
+    edges: Sequence[float]
+    batch_size: int | Sequence[int] | None = None
+    repeats: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        self.edges = tuple(float(edge) for edge in self.edges)
+        if not self.edges or not all(low < high for low, high in pairwise((-1, *self.edges))):
+            raise ValueError(f"edges={self.edges} do not make buckets. Give lengths that rise strictly.")
+        if self.batch_size is not None:
+            self.batch_size = sizes_by_bucket(self.batch_size, len(self.edges))
+        if self.repeats is not None:
+            self.repeats = one_for_each_bucket("repeats", self.repeats, len(self.edges))
+
+
+def one_for_each_bucket(name: str, values: Any, buckets: int) -> tuple[int, ...]:
+    if np.shape(values) != (buckets,):
+        raise ValueError(f"{name}={values!r} does not match the {buckets} buckets. Give one for each.")
+    return tuple(whole_number(f"{name}[{index}]", value) for index, value in enumerate(values))
+
+
+def sizes_by_bucket(batch_size: Any, buckets: int) -> tuple[int, ...]:
+    if np.ndim(batch_size):
+        return one_for_each_bucket("batch_size", batch_size, buckets)
+    return tuple(whole_number("batch_size", batch_size) * scale for scale in range(buckets, 0, -1))
+
+
+@dataclass
+class FixedShapes:
+    """At most `count` (batch size, padded length) shapes, with the lengths chosen for least padding."""
+
+    count: int
+    length_multiple: int = 1
+    batch_multiple: int = 1
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            setattr(self, name, whole_number(name, value))
+
+
+@dataclass
+class PlanOptions:
+    """The options that the sampler, the loaders and the command line share. See docs/batching.md."""
+
+    max_tokens: float | Sequence[float]
+    order: str = "synced"
+    shuffle: bool = True
+    packed: bool = False
+    quadratic_length: float | None = None
+    max_batch_size: int | None = None
+    oversize: str = "error"
+    buckets: Buckets | FixedShapes | None = None
+    costliest_first: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.max_tokens, (Sequence, np.ndarray)) and len(self.max_tokens) == 2:
+            self.max_tokens = tuple(_positive("max_tokens", side) for side in self.max_tokens)
+        else:
+            self.max_tokens = _positive("max_tokens", self.max_tokens)
+        if self.quadratic_length is not None:
+            self.quadratic_length = _positive("quadratic_length", self.quadratic_length)
+        if self.max_batch_size is not None:
+            self.max_batch_size = whole_number("max_batch_size", self.max_batch_size)
+        _one_of("order", self.order, ORDERS)
+        _one_of("oversize", self.oversize, OVERSIZE)
+        if not isinstance(self.buckets, (Buckets, FixedShapes, type(None))):
+            raise TypeError(
+                f"buckets={self.buckets!r} cannot be used. Give Buckets(...) or FixedShapes(...)."
+            )
+        if self.packed and self.buckets is not None:
+            raise ValueError("packed=True pads nothing, so buckets has no meaning. Leave one of them out.")
+        if self.packed and isinstance(self.max_tokens, tuple):
+            raise ValueError(
+                f"packed=True joins examples into one sequence, so max_tokens={self.max_tokens} cannot hold "
+                "for each side. Give one budget for both."
+            )
+        if self.oversize == "alone" and isinstance(self.buckets, FixedShapes):
+            raise ValueError(
+                "oversize='alone' would add shapes to FixedShapes. Use 'drop', or raise max_tokens."
+            )

@@ -1,0 +1,55 @@
+"""Padded batches: their sizes are cut once, and their members are drawn anew each epoch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rankwise.planning.arrays import Floats, Ints
+from rankwise.planning.batches import Batches
+from rankwise.planning.evening import even_bounds
+from rankwise.planning.ladder import build_ladder
+from rankwise.planning.mixing import draw_members, free_reach, mixing_reach
+from rankwise.planning.options import FixedShapes, PlanOptions
+
+
+class PaddedLayout:
+    def __init__(self, lengths: Floats, options: PlanOptions, replicas: int, mix: bool) -> None:
+        self._fixed_shapes = isinstance(options.buckets, FixedShapes)
+        self._cut(lengths, options, replicas, mix, strips=True)
+        if self.count % replicas and (mix or lengths.ndim == 2):
+            # Fewer batches may do without fillers.
+            self._cut(lengths, options, replicas, mix=False, strips=False)
+
+    def _cut(self, lengths: Floats, options: PlanOptions, replicas: int, mix: bool, strips: bool) -> None:
+        ladder = self._ladder = build_ladder(lengths, options, strips)
+        automatic = options.buckets is None
+        synced = automatic and options.order != "per_rank"
+
+        def cut(reach: Ints, tails: Sequence[int] = ()) -> tuple[Ints, Ints]:
+            bounds = even_bounds(ladder.reaching(reach), replicas, synced, tails)
+            reach = reach[ladder.rung_of(bounds)]
+            if mix and synced and replicas > 1:
+                reach = free_reach(ladder, np.diff(bounds), reach, replicas)
+            return bounds, reach
+
+        reach = mixing_reach(ladder, cut) if mix and automatic else np.arange(len(ladder.stops))
+        # Per-rank order swaps batches of one cost, so there the whole epoch shares the spare room.
+        tails = (32 if synced else len(lengths), 2, 1) if automatic else (1,)
+        self._bounds, self._reach = cut(reach, tails)
+        self._sizes = np.diff(self._bounds)
+        self.count = len(self._sizes)
+
+    def draw(self, rng: np.random.Generator | None) -> Batches:
+        ladder, reach = self._ladder, self._reach
+        members = ladder.order if rng is None else draw_members(ladder, self._bounds, reach, rng)
+        if not self._fixed_shapes:
+            return Batches(members, self._bounds, self._sizes * ladder.cost[reach])
+        shapes = np.stack([ladder.limit, ladder.longest.astype(np.int64)], axis=1)[reach]
+        return Batches(members, self._bounds, shapes[:, 0] * ladder.cost[reach], shapes)
+
+    def worst_case(self) -> Batches:
+        """Every batch as the longest examples that any epoch can give it. Batches overlap."""
+        batches = self.draw(None)
+        shift: Ints = self._ladder.stops[self._reach] - self._bounds[1:]
+        members = batches.members[np.arange(len(batches.members)) + np.repeat(shift, self._sizes)]
+        return Batches(members, batches.bounds, batches.cost, batches.shapes)

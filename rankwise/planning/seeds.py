@@ -1,0 +1,20 @@
+"""The random streams. Each is a pure function of its arguments, so no rank needs to talk to another."""
+
+import numpy as np
+
+_SHARED, _RANK, _WORKER = range(3)
+
+
+def shared_stream(seed: int, epoch: int) -> np.random.Generator:
+    """Decides the batches and which rank owns each. A rank in this seed would lose and repeat examples."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_SHARED, epoch)))
+
+
+def rank_stream(seed: int, rank: int, epoch: int) -> np.random.Generator:
+    """Decides which of a rank's batches comes next, and the order inside it."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_RANK, epoch, rank)))
+
+
+def worker_seeds(seed: int, rank: int, epoch: int, step: int) -> list[int]:
+    """Seeds for Python, NumPy and torch in the worker that loads one batch."""
+    return np.random.SeedSequence(seed, spawn_key=(_WORKER, epoch, rank, step)).generate_state(3).tolist()
