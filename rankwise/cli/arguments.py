@@ -1,0 +1,168 @@
+"""The command line, and the planner's options from it."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from rankwise.cli.terminal import printable
+from rankwise.planning import Buckets, FixedShapes, PlanOptions
+from rankwise.planning.options import ORDERS, OVERSIZE
+
+_MOST_RANKS = 1_000_000
+_SHARED = ("order", "shuffle", "packed", "quadratic_length", "max_batch_size", "oversize", "costliest_first")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)}\nSee '{self.prog} --help'.\n")
+
+
+class _Values(argparse.Action):
+    """Takes several values, and gives back the files that follow them, as in `--max-tokens 200 a.csv`."""
+
+    def __init__(self, each: Callable[[str], list[Any]], **options: Any) -> None:
+        super().__init__(nargs="+", **options)
+        self._each = each
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        count = next((at for at in range(1, len(values)) if _is_file(values[at])), len(values))
+        try:
+            taken = [one for text in values[:count] for one in self._each(text)]
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or []), *taken])
+        namespace.files = [*(namespace.files or []), *values[count:]]
+
+
+def _is_file(text: str) -> bool:
+    return os.path.isfile(text) and not text.isdecimal()
+
+
+def _above_zero(text: str) -> float:
+    try:
+        if (value := float(text)) > 0:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above zero")
+
+
+def _whole(least: int, most: int = 2**40) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not (re.fullmatch(r"\d{1,20}", digits := text.replace("_", "")) and least <= int(digits) <= most):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most:,}")
+        return int(digits)
+
+    return convert
+
+
+def _listed(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [convert(part) for part in text.split(",")]
+
+
+def _budgets(text: str) -> list[Any]:
+    if re.fullmatch(r"\d{1,3}(,\d{3})+|\d+,\d", text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} could be one budget or several. Leave out the commas, and put spaces between budgets"
+        )
+    sides = [tuple(map(_above_zero, budget.split(":", 1))) for budget in text.split(",")]
+    return [budget if len(budget) == 2 else budget[0] for budget in sides]
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="rankwise", description="Exact, low-waste batching of variable-length data.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{plan,demo}")
+    plan = commands.add_parser(
+        "plan",
+        help="show what a budget will do with your data",
+        usage="rankwise plan FILE... --max-tokens N [N ...] [--ranks W] [options]",
+        description="Show what a budget will do with your data, beside the stock loader.",
+    )
+    commands.add_parser("demo", help="train a small model with Lightning")
+    _add_plan_arguments(plan)
+    arguments, rest = parser.parse_known_args(words)
+    if unknown := [word for word in rest if word.startswith("-")]:
+        plan.error(f"unrecognized arguments: {' '.join(unknown)}")
+    arguments.files = [*(arguments.files or []), *rest]
+    if not arguments.files:
+        plan.error("name at least one FILE of lengths")
+    return arguments
+
+
+def _add_plan_arguments(plan: argparse.ArgumentParser) -> None:
+    add, count = plan.add_argument, _whole(1)
+    formats = ".npy, one number a line, JSON Lines, JSON, CSV, TSV or Parquet, gzipped or not"
+    add("files", nargs="*", action="extend", metavar="FILE", help=formats)
+    budget = "a batch's budget in the unit of the lengths; several are compared; A:B is one for each column"
+    add("--max-tokens", action=_Values, each=_budgets, required=True, metavar="N", help=budget)
+    add(
+        "--ranks",
+        type=_whole(1, _MOST_RANKS),
+        default=1,
+        metavar="W",
+        help="data-parallel ranks (default: 1)",
+    )
+    column = "one or two columns to read (default: the one obvious column)"
+    add("--column", action=_Values, each=lambda name: [name], metavar="NAME", help=column)
+    add("--json", action="store_true", help="print the figures as JSON")
+    add("--plot", metavar="IMAGE", help="draw the lengths and each rank's cost to a .png, .svg or .pdf")
+
+    add = plan.add_argument_group("the sampler's options").add_argument
+    add("--order", choices=ORDERS, default=PlanOptions.order, help="bucket order (default: %(default)s)")
+    add("--seed", type=_whole(0, 2**64 - 1), default=0, metavar="N", help="the global seed (default: 0)")
+    add("--no-shuffle", dest="shuffle", action="store_false", help="the same batches in every epoch")
+    add("--packed", action="store_true", help="budget the summed length, with no padding")
+    add("--quadratic-length", type=_above_zero, metavar="Q", help="a length n costs n + n*n/Q")
+    add("--max-batch-size", type=count, metavar="N", help="the most examples in a batch")
+    oversize = "what becomes of an example over the budget (default: %(default)s)"
+    add("--oversize", choices=OVERSIZE, default=PlanOptions.oversize, help=oversize)
+    add("--costliest-first", action="store_true", help="start the epoch with its costliest batches")
+
+    add = plan.add_argument_group("buckets set by hand").add_argument
+    add(
+        "--bucket-edges",
+        action=_Values,
+        each=_listed(_above_zero),
+        metavar="L",
+        help="longest lengths, rising",
+    )
+    sizes = "one for each bucket, or the longest bucket's"
+    add("--bucket-batch-size", action=_Values, each=_listed(count), metavar="N", help=sizes)
+    add("--bucket-repeats", action=_Values, each=_listed(count), metavar="N", help="one for each bucket")
+
+    add = plan.add_argument_group("fixed shapes").add_argument
+    add("--fixed-shapes", type=count, metavar="K", help="at most K (batch size, padded length) shapes")
+    add("--length-multiple", type=count, metavar="N", help="padded lengths are multiples of N")
+    add("--batch-multiple", type=count, metavar="N", help="batch sizes are multiples of N")
+
+
+def plan_options(arguments: argparse.Namespace) -> list[PlanOptions]:
+    """The planner's options for each budget."""
+    shared = {name: getattr(arguments, name) for name in _SHARED}
+    return [PlanOptions(budget, buckets=_buckets(arguments), **shared) for budget in arguments.max_tokens]
+
+
+def _buckets(arguments: argparse.Namespace) -> Buckets | FixedShapes | None:
+    edges, sizes, repeats = arguments.bucket_edges, arguments.bucket_batch_size, arguments.bucket_repeats
+    shapes, multiples = arguments.fixed_shapes, (arguments.length_multiple, arguments.batch_multiple)
+    if edges and shapes:
+        raise ValueError("--fixed-shapes chooses its own edges. Leave out either it or --bucket-edges.")
+    if (sizes or repeats) and not edges:
+        raise ValueError("--bucket-batch-size and --bucket-repeats describe buckets. Add --bucket-edges.")
+    if any(multiples) and not shapes:
+        raise ValueError("--length-multiple and --batch-multiple describe shapes. Add --fixed-shapes.")
+    if edges:
+        return Buckets(edges, sizes[0] if sizes and len(sizes) == 1 else sizes, repeats)
+    return FixedShapes(shapes, *(multiple or 1 for multiple in multiples)) if shapes else None
+
+
+def with_flags(error: ValueError) -> str:
+    """The planner's message, with its Python options spelled as this command's."""
+    names = "max_tokens|max_batch_size|quadratic_length|oversize|packed|batch_multiple|length_multiple"
+    return re.sub(
+        rf"\b({names})\b(=True|=)?",
+        lambda match: f"--{match[1].replace('_', '-')}{' ' if match[2] == '=' else ''}",
+        str(error),
+    )

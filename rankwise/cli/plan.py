@@ -1,0 +1,65 @@
+"""`rankwise plan`: read the lengths, plan each budget, and report."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from rankwise.cli.arguments import plan_options, with_flags
+from rankwise.cli.figures import Epoch, Figures, budget_figures, data_figures, plain, plan_epoch
+from rankwise.cli.plot import check_plot, draw
+from rankwise.cli.report import render
+from rankwise.manifests import Manifest, join, read_manifest
+from rankwise.planning import as_lengths
+
+_SECONDS_BEFORE_BAR = 0.5
+
+
+def run_plan(arguments: argparse.Namespace) -> None:
+    """Print the report. Raises ValueError if no budget can be planned, after printing what is known."""
+    try:
+        all_options = plan_options(arguments)
+    except ValueError as error:
+        raise ValueError(with_flags(error)) from None
+    if arguments.plot is not None:
+        check_plot(arguments.plot)
+    manifests = _read(arguments.files, arguments.column)
+    lengths = as_lengths(join(manifests))
+
+    first: Epoch | None = None
+    budgets: list[Figures] = []
+    for options in all_options:
+        try:
+            epoch = plan_epoch(lengths, options, arguments.ranks, arguments.seed)
+        except ValueError as error:
+            budgets.append({"max_tokens": plain(options.max_tokens), "error": with_flags(error)})
+        else:
+            budgets.append(budget_figures(lengths, epoch))
+            first = epoch if first is None else first
+    figures = {
+        **data_figures(manifests, lengths, all_options[0]),
+        "ranks": arguments.ranks,
+        **next((one for one in budgets if "error" not in one), {}),
+        "budgets": budgets,
+    }
+    if not arguments.json:
+        print(render(figures, arguments.oversize), flush=True)
+    if first is None:
+        raise ValueError(budgets[-1]["error"])
+    if arguments.json:
+        print(json.dumps(figures, indent=2), flush=True)
+    if arguments.plot is not None:
+        draw(arguments.plot, figures, lengths, first)
+
+
+def _read(paths: Sequence[str], column: Sequence[str] | None) -> list[Manifest]:
+    size = sum(map(os.path.getsize, paths))  # also finds a mistyped last name before the first file is read
+    if not sys.stderr.isatty():
+        return [read_manifest(path, column) for path in paths]
+    from tqdm import tqdm
+
+    with tqdm(
+        desc="Reading", total=size, unit="B", unit_scale=True, delay=_SECONDS_BEFORE_BAR, leave=False
+    ) as bar:
+        return [read_manifest(path, column, bar.update) for path in paths]
