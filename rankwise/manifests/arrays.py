@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from tokenize import TokenError
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -18,7 +19,7 @@ _LIST_ROWS = 1 << 9  # token lists are decoded to be counted, so take few at a t
 def read_npy(file: BinaryIO, wanted: Sequence[str]) -> Manifest:
     try:
         values = np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, MemoryError, SyntaxError) as error:
+    except (ValueError, MemoryError, SyntaxError, TokenError) as error:
         raise ManifestError(f"cannot be read as .npy ({error}). Save an array of numbers again.") from None
     if values.dtype.kind not in "iuf" or values.ndim not in (1, 2):
         raise ManifestError(

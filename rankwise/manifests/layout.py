@@ -162,7 +162,10 @@ def _may_be_example(cells: list[str], typical: list[str], numbers: tuple[int, ..
     suffix = PurePath(typical[0]).suffix
     if suffix and cells[0].endswith(suffix):
         return True
-    return _pattern(cells[0]) == _pattern(typical[0]) != "a"
+    alike = _pattern(cells[0]) == _pattern(typical[0])
+    if len(cells) < len(typical):
+        return alike or bool(re.fullmatch(r"[\w.-]*\d[\w.-]*", cells[0]))
+    return alike and not cells[0].isalpha()  # a row of plain words is a header
 
 
 def _pattern(text: str) -> str:

@@ -104,6 +104,7 @@ def test_columns_without_a_header_are_numbered_from_one(save):
         ("N/A\n2\n3\n", "line 1: .* holds 'N/A'"),
         ("4 seconds\n2\n3\n", "line 1: .* holds '4 seconds'"),
         ("u1\nu2 3.5\nu3 4\n", "line 1: .* has no value"),
+        ("3fa9c\nb77e1 3.5\n0d1e2 4\n", "line 1: .* has no value"),
         ("u1 broken\nu2 3.5\nu3 4\n", "line 1: .* holds 'broken'"),
         ("/data\nx/first.flac\t\n1/b.flac\t6\n1/c.flac\t6\n", "line 2: .* has no value"),
         ("id,start,end\na,0,1\nb,2,1\n", "line 3: the end, '1', is before the start"),
