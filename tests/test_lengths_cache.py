@@ -251,6 +251,14 @@ def test_a_damaged_entry_is_computed_again(cached, tmp_path):
         assert cached(TEXTS, count_words) == WORDS
 
 
+def test_a_failed_run_leaves_nothing_that_blocks_or_misleads_the_next(cached, corpus):
+    (corpus / "41.txt").unlink()
+    with pytest.raises(RuntimeError, match="example 41"):
+        cached(Files(corpus), count_words, key="v1")
+    (corpus / "41.txt").write_text(TEXTS[41])
+    assert cached(Files(corpus), count_words, key="v1") == WORDS
+
+
 def slowly(text):
     time.sleep(0.01)
     return count_words(text)

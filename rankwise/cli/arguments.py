@@ -1,6 +1,7 @@
 """The command line, and the planner's options from it."""
 
 import argparse
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -42,11 +43,11 @@ def _is_file(text: str) -> bool:
 
 def _above_zero(text: str) -> float:
     try:
-        if (value := float(text)) > 0:
+        if 1e-9 <= (value := float(text)) <= 1e15 or value == math.inf:  # costs must not overflow
             return value
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above zero")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above zero (1e-9 to 1e15)")
 
 
 def _whole(least: int, most: int = 2**40) -> Callable[[str], int]:

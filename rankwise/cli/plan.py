@@ -3,8 +3,10 @@
 import argparse
 import json
 import os
+import shutil
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from rankwise.cli.arguments import plan_options, with_flags
 from rankwise.cli.figures import Epoch, Figures, budget_figures, data_figures, plain, plan_epoch
@@ -59,7 +61,14 @@ def _read(paths: Sequence[str], column: Sequence[str] | None) -> list[Manifest]:
         return [read_manifest(path, column) for path in paths]
     from tqdm import tqdm
 
-    with tqdm(
-        desc="Reading", total=size, unit="B", unit_scale=True, delay=_SECONDS_BEFORE_BAR, leave=False
-    ) as bar:
+    width = shutil.get_terminal_size().columns or 80  # tqdm draws nothing on a terminal that has no size
+    style: dict[str, Any] = {
+        "desc": "Reading",
+        "unit": "B",
+        "unit_scale": True,
+        "ncols": width,
+        "nrows": 24,
+        "leave": False,
+    }
+    with tqdm(total=size, delay=_SECONDS_BEFORE_BAR, **style) as bar:
         return [read_manifest(path, column, bar.update) for path in paths]

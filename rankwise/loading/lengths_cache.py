@@ -1,6 +1,7 @@
 """Compute a dataset's lengths once, and share them between ranks and runs through a folder."""
 
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -204,7 +205,9 @@ def _progress(total: int) -> Iterator[Report]:
         nonlocal bar, printed, reported
         reported, now = True, time.monotonic()
         if speaks and sys.stderr.isatty():
-            bar = tqdm(desc="Lengths", total=total, unit=" examples") if bar is None else bar
+            if bar is None:
+                width = shutil.get_terminal_size().columns or 80  # some launchers' terminals have no size
+                bar = tqdm(desc="Lengths", total=total, unit=" examples", ncols=width, nrows=24)
             bar.update(done - bar.n)
         elif speaks and done < total and now - printed > _PLAIN_LINE_SECONDS:
             printed = now

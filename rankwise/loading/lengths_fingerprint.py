@@ -10,7 +10,6 @@ import hashlib
 import marshal
 import os
 import re
-import site
 import sys
 import sysconfig
 import types
@@ -34,11 +33,7 @@ _REACHES_OUT = re.compile(
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"}
 _NEVER_RUN = {"__init__", "__post_init__", "__new__", "__del__", "__repr__", "__getstate__", "__setstate__"}
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, type(...)}
-_LIBRARY_FOLDERS = (
-    "<frozen",
-    *(folder + os.sep for folder in [sysconfig.get_path("stdlib"), *site.getsitepackages()]),
-    site.getusersitepackages(),
-)
+_INSTALLED = re.compile(rf"^<frozen|^{re.escape(sysconfig.get_path('stdlib') + os.sep)}|(site|dist)-packages")
 _PIECE = 4096
 
 
@@ -148,7 +143,7 @@ class Fingerprint:
                 self.unseen[f"import {step.argval}"] = None
 
     def _add_function(self, function: types.FunctionType) -> None:
-        if function.__code__.co_filename.startswith(_LIBRARY_FOLDERS):
+        if _INSTALLED.search(function.__code__.co_filename):
             self._add_library_name(function.__globals__.get("__name__", ""), function.__name__)
         else:
             self._add((function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)))
@@ -211,7 +206,8 @@ class Fingerprint:
             if kind in libraries:
                 self._add({name: one for name, one in state.items() if type(one) in _PLAIN})
             return self._namespaces.append(state)
-        self._add(state)  # pickling may leave out what matters, such as a tokenizer's model
+        if not kind.__module__.startswith(("sentencepiece", "tiktoken")):  # only their pickles show the model
+            self._add(state)  # pickling may leave out what matters, such as a tokenizer's model
         self._names.update(name for base in known for name in vars(base) if not name.startswith("__"))
         if kind not in libraries and all(base in stateless for base in known):
             return None
@@ -260,7 +256,7 @@ def _is_library(module_name: str) -> bool:
     file = getattr(module, "__file__", None)
     if file is None:  # built in, unless it is a notebook
         return module_name != "__main__"
-    return module_name != "__main__" and (file.startswith(_LIBRARY_FOLDERS) or not file.endswith(".py"))
+    return module_name != "__main__" and (bool(_INSTALLED.search(file)) or not file.endswith(".py"))
 
 
 def _is_function(value: object) -> bool:
