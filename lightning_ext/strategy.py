@@ -1,45 +1,124 @@
-"""Lightning's DDP with rings."""
+"""Lightning's DDP strategy with rings."""
 
+from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from torch.nn.parallel import DistributedDataParallel
 
-from rankwise.rings import Ring, Rings, open_rings
+from lightning_ext import internals
+from lightning_ext.watchdog import RankWatchdog
+from rankwise.rings import Ring, Rings
+from rankwise.rings.gradients import GradientMode
+from rankwise.rings.job import RingJob
+from rankwise.rings.modes import FailureMode
+from rankwise.rings.parts import gather_parts, merge_weights, own_part
+
+_PARTS = "rankwise_parts"
+_PART_ONLY = ("state_dict", "optimizer_states", "lr_schedulers")
 
 
 class RingDDPStrategy(DDPStrategy):
-    """DDP with process groups by ring id, in `strategy.rings`."""
+    """`DDPStrategy` with process groups by ring id and a watchdog. Every rank must get the same options.
+
+    The rings open with the first run, stay open for later ones, and close with `close_rings` or the program.
+
+    Args:
+        rings: The layout, as for `open_rings`. Look a ring up as `trainer.strategy.rings[id]`.
+        data_ring: The ring of replicas: DDP averages over it, and a rank's place in it decides its batches.
+        gradient_rings: Rings that carry the gradients, as for `reduce_over_rings`.
+        gradient_mode: How they share the work: "split", "deal" or "hierarchical".
+        on_failure: "exit" ends the processes of a failed job; "raise" gives an error that can be caught.
+            Unset, it is "exit" unless NCCL's blocking wait is on in the environment.
+        watchdog: Whether to add a `RankWatchdog` callback.
+        **kwargs: The options of `DDPStrategy`, such as `timeout`.
+    """
 
     strategy_name = "ddp_rings"
 
     def __init__(
         self,
-        rings: dict[int, Ring | list[int] | list[list[int]]] | None = None,
+        rings: dict[int, Ring | list[int] | list[list[int]] | str] | None = None,
         data_ring: int | None = None,
+        gradient_rings: list[int] | None = None,
+        gradient_mode: GradientMode = "split",
+        on_failure: FailureMode | None = None,
+        watchdog: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._layout, self._data_ring = rings, data_ring
-        self._rings: Rings | None = None
+        self._job = RingJob(rings, data_ring, gradient_rings, gradient_mode, on_failure)
+        self._watched = watchdog
+        if kwargs.get("ddp_comm_hook") is not None:
+            self._job.refuse_other_hook("ddp_comm_hook")
 
     @property
     def rings(self) -> Rings:
-        if self._rings is None:
-            raise RuntimeError(
-                "The rings open when the Trainer starts its processes. Use them from setup() on."
-            )
-        return self._rings
+        return self._job.rings
+
+    def close_rings(self) -> None:
+        """Close the rings early, as between the Trainers of a sweep. Every rank should call."""
+        self._job.close()
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return super().distributed_sampler_kwargs if self._rings is None else self._rings.sampler_kwargs
+        return self._job.sampler_kwargs(self.global_rank, self.num_nodes, self.num_processes)
 
     def setup_distributed(self) -> None:
-        super().setup_distributed()
-        if self._rings is None or self._rings.closed:
-            self._rings = open_rings(self._layout, data_ring=self._data_ring)
-        if self._data_ring:
-            self._ddp_kwargs["process_group"] = self._rings[self._data_ring]
+        self._job.start(super().setup_distributed)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self.lightning_module is None:
+            return
+        trainer: Any = self.lightning_module.trainer
+        if self._watched and not any(isinstance(callback, RankWatchdog) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, RankWatchdog())
+        for callback in trainer.callbacks:
+            if isinstance(callback, RankWatchdog):
+                # Ahead of the hook, so that `prepare_data` and the DataModule's `setup` are watched too.
+                callback.setup(trainer, self.lightning_module, trainer.state.fn)
+
+    def setup(self, trainer: Trainer) -> None:
+        if not self._job.in_parts or trainer.state.fn == "fit" or not self.accelerator or self.model is None:
+            return super().setup(trainer)
+        # Outside `fit`, DDPStrategy copies rank 0's weights to the world, and so over the other parts.
+        self.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        self._job.sync_replicas(self.model)
+        self.setup_precision_plugin()
+
+    def configure_ddp(self) -> None:
+        with internals.ddp_options(self, self._job.ddp_kwargs()):
+            super().configure_ddp()
+        if isinstance(self.model, DistributedDataParallel):
+            if self.root_device.type != "cuda":
+                internals.register_users_comm_hook(self, self.model)  # DDPStrategy skips it off CUDA
+            self._job.attach(self.model)
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any | None = None
+    ) -> None:
+        """Write one file, which holds every part of the model. Every rank must call."""
+        if self._job.in_parts and (parts := gather_parts(checkpoint, self.rings)):
+            # Another strategy must not take rank 0's part for the whole.
+            checkpoint = {key: value for key, value in checkpoint.items() if key not in _PART_ONLY}
+            checkpoint[_PARTS] = parts
+            if (weights := merge_weights([part["state_dict"] for part in parts])) is not None:
+                checkpoint["state_dict"] = weights
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
+        if _PARTS not in checkpoint or (not self._job.in_parts and "state_dict" in checkpoint):
+            return checkpoint
+        return own_part(checkpoint[_PARTS], self.rings)
+
+    def teardown(self) -> None:
+        super().teardown()
+        self._job.pause()
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:

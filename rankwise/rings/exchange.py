@@ -29,7 +29,7 @@ def exchange(caller: str, value: Any) -> list[Any]:
     """Every rank's JSON value, by rank. Every rank must call; the ones that do not are named."""
     world = require_world(caller)
     call = next(_calls.setdefault(world, {}).setdefault(caller, itertools.count()))
-    store = dist.PrefixStore(f"rankwise/{caller}/{call}", internals.default_store())
+    store = internals.default_store(f"rankwise/{caller}/{call}")
     keys = [str(rank) for rank in range(world.size())]
     timeout = internals.timeout_of(world)
     store.set(keys[world.rank()], json.dumps(value))
@@ -37,9 +37,9 @@ def exchange(caller: str, value: Any) -> list[Any]:
         store.wait(keys, timeout)
     except RuntimeError:
         if missing := [int(key) for key in keys if not store.check([key])]:
-            raise TimeoutError(
+            raise dist.DistStoreError(
                 f"{name_ranks(missing)} did not call {caller} within {timeout.total_seconds():g} s. "
-                "Every rank must call it, in the same order, even for rings that it is not in."
+                "Every rank must call it, at the same point in the program."
             ) from None
     values = [json.loads(raw) for raw in store.multi_get(keys)]
     if store.add("readers", 1) == world.size():

@@ -40,12 +40,11 @@ class Rings(Mapping[int, dist.ProcessGroup]):
     """
 
     def __init__(self, layout: Layout | None = None, data_ring: int | None = None) -> None:
-        self._world = require_world("open_rings")
-        self._rank, self._size = self._world.rank(), self._world.size()
+        world = require_world("open_rings")
+        self._rank, self._size = world.rank(), world.size()
         self._lock = threading.Lock()
-        self._closed = False
         self._layout: dict[int, Groups] = {0: (tuple(range(self._size)),)}
-        self._groups = {0: self._world}
+        self._groups = {0: world}
         self.data_ring = 0 if data_ring is None else data_ring
         self.add(layout)
         atexit.register(self.close)  # a process that exits with groups open can end in SIGABRT
@@ -86,7 +85,7 @@ class Rings(Mapping[int, dist.ProcessGroup]):
         self, ring_id: int, ring: Ring, ranks: tuple[int, ...], default: str
     ) -> dist.ProcessGroup | None:
         backend = ring.backend or default
-        timeout = ring.timeout if isinstance(ring.timeout, timedelta) else internals.timeout_of(self._world)
+        timeout = ring.timeout if isinstance(ring.timeout, timedelta) else internals.timeout_of(self[0])
         with backends.bound_to_interface(ring):
             options = backends.nccl_options(ring, backend)
             return internals.new_ordered_group(ranks, backend, timeout, options, f"ring {ring_id}")
@@ -122,13 +121,18 @@ class Rings(Mapping[int, dist.ProcessGroup]):
         return {"num_replicas": group.size(), "rank": group.rank()}
 
     @property
+    def parts(self) -> int:
+        """How many ranks share one copy of the model: the number of lists in the data ring."""
+        return len(self._layout[self.data_ring])
+
+    @property
     def closed(self) -> bool:
-        return self._closed or not internals.is_alive(self._world)
+        world = self._groups.get(0)
+        return world is None or not internals.is_alive(world)
 
     def close(self) -> None:
         """Destroy the rings and leave the world open. Every rank should call; a second call does nothing."""
         with self._lock:
-            self._closed = True
             groups, self._groups = self._groups, {}
         atexit.unregister(self.close)
         _destroy({ring_id: group for ring_id, group in groups.items() if ring_id != 0})

@@ -1,0 +1,73 @@
+"""Fabric's DDP strategy with rings."""
+
+from typing import Any
+
+from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_ext import internals
+from rankwise.rings import Rings, Watchdog
+from rankwise.rings.gradients import GradientMode
+from rankwise.rings.job import RingJob
+from rankwise.rings.layout import Layout
+from rankwise.rings.modes import FailureMode
+from rankwise.rings.parts import partial_save_error
+
+
+class FabricRingStrategy(DDPStrategy):
+    """`RingDDPStrategy` for Fabric, with the same options. The rings and watchdog start in `launch`.
+
+    Call `fabric.strategy.watchdog.end_epoch()` on every rank for the straggler line.
+    """
+
+    def __init__(
+        self,
+        rings: Layout | None = None,
+        data_ring: int | None = None,
+        gradient_rings: list[int] | None = None,
+        gradient_mode: GradientMode = "split",
+        on_failure: FailureMode | None = None,
+        watchdog: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._job = RingJob(rings, data_ring, gradient_rings, gradient_mode, on_failure)
+        self._watched = watchdog
+        self.watchdog = Watchdog()
+
+    @property
+    def rings(self) -> Rings:
+        return self._job.rings
+
+    def close_rings(self) -> None:
+        """Stop the watchdog and close the rings before the program ends. Every rank should call."""
+        self.watchdog.stop()
+        self._job.close()
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return self._job.sampler_kwargs(self.global_rank, self.num_nodes, self.num_processes)
+
+    def setup_environment(self) -> None:
+        self._job.start(super().setup_environment)
+        if self._watched:
+            self.watchdog.start()
+
+    def setup_module(self, module: Module) -> DistributedDataParallel:
+        with internals.ddp_options(self, self._job.ddp_kwargs()):
+            ddp = super().setup_module(module)
+        self._job.attach(ddp)
+        return ddp
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if self._job.in_parts:
+            raise partial_save_error("fabric.save", self.rings)
+        super().save_checkpoint(*args, **kwargs)
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        strategy_registry.register("ddp_rings", cls, description="DDP with rings for Fabric", override=True)
+
+
+FabricRingStrategy.register_strategies(STRATEGY_REGISTRY)

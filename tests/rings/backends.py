@@ -1,0 +1,50 @@
+"""Runs one test body on gloo, and on NCCL where there is a GPU."""
+
+import os
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.ranks import run_ranks
+
+needs_gpu = pytest.mark.skipif(
+    not (dist.is_nccl_available() and torch.cuda.is_available()),
+    reason="needs a GPU and torch built with NCCL",
+)
+each_backend = pytest.mark.parametrize(
+    "backend", ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, needs_gpu])]
+)
+
+
+def start_world(backend, timeout=150):
+    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    options = {}
+    if backend == "nccl":
+        if torch.cuda.device_count() < world:
+            # NCCL lets ranks share a GPU if it takes them for different hosts.
+            os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        options["device_id"] = torch.device("cuda", torch.cuda.current_device())  # as Lightning does
+    dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **options)
+    assert dist.get_world_size() == world
+
+
+def device():
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if dist.get_backend() == "nccl"
+        else torch.device("cpu")
+    )
+
+
+def _on_backend(backend, function, *args):
+    start_world(backend)
+    return function(*args)
+
+
+def run_on(backend, function, world, *args, nodes=1):
+    if backend == "gloo":
+        return run_ranks(function, world, *args, nodes=nodes)
+    return run_ranks(_on_backend, world, backend, function, *args, init=False, nodes=nodes)
