@@ -13,9 +13,7 @@ needs_gpu = pytest.mark.skipif(
     not (dist.is_nccl_available() and torch.cuda.is_available()),
     reason="needs a GPU and torch built with NCCL",
 )
-each_backend = pytest.mark.parametrize(
-    "backend", ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, needs_gpu])]
-)
+each_backend = pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, needs_gpu])])
 
 
 def start_world(backend, timeout=150):
@@ -32,11 +30,7 @@ def start_world(backend, timeout=150):
 
 
 def device():
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if dist.get_backend() == "nccl"
-        else torch.device("cpu")
-    )
+    return torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
 
 
 def _on_backend(backend, function, *args):

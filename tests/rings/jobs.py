@@ -94,9 +94,7 @@ class Job:
         processes, groups = self.processes, {process.pid for process in self.processes}
         try:
             deadline = time.monotonic() + limit
-            while (
-                running := [p.sentinel for p in processes if p.is_alive()]
-            ) and time.monotonic() < deadline:
+            while (running := [p.sentinel for p in processes if p.is_alive()]) and time.monotonic() < deadline:
                 wait(running, 1)
             codes = [process.exitcode for process in processes]
             deadline = time.monotonic() + 2

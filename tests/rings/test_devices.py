@@ -16,9 +16,7 @@ def on_loopback():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
-@pytest.mark.parametrize(
-    "kind", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu, three_gpus])]
-)
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu, three_gpus])])
 def test_a_thread_for_each_device(kind):
     devices = [f"{kind}:{i}" for i in range(3)]
 

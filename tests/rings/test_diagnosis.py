@@ -29,9 +29,7 @@ def test_a_silent_rank_on_another_host_is_named_in_a_short_report():
         False,
         False,
     )
-    lines = write_report(
-        found, [Process(f"node{r // 8}", r, "", 0) for r in range(512)], False, True
-    ).splitlines()
+    lines = write_report(found, [Process(f"node{r // 8}", r, "", 0) for r in range(512)], False, True).splitlines()
     assert lines[1].startswith("  rank 300 (host node37, pid 300) does not answer")
     assert lines[2].startswith("  ranks 0-299, 301-511 waited 70 s in all_reduce on ring 0")
     assert len(lines) == 4

@@ -119,9 +119,7 @@ def _stock_strategy_job():
 def test_accelerate_fabric_other_strategies_and_chains_of_receives(tmp_path):
     jobs = [Job(tmp_path, function, 2) for function in (_accelerate_job, _fabric_job, _stock_strategy_job)]
     jobs.append(Job(tmp_path, _pipeline_with_a_stuck_head, 3))
-    accelerate, fabric, stock, chain = [
-        outcome.failed_cleanly() for outcome in [job.finish() for job in jobs]
-    ]
+    accelerate, fabric, stock, chain = [outcome.failed_cleanly() for outcome in [job.finish() for job in jobs]]
     assert "rank 1 (host" in accelerate
     assert "raised an exception at step 2" in accelerate
     assert "held up by rank 1." in fabric
@@ -192,9 +190,7 @@ def _rank_zero_leaves_first():
 
 
 def test_healthy_jobs_are_left_alone(tmp_path):
-    jobs = [
-        Job(tmp_path, job, 2) for job in (_slow_but_healthy, _all_raise_then_go_on, _rank_zero_leaves_first)
-    ]
+    jobs = [Job(tmp_path, job, 2) for job in (_slow_but_healthy, _all_raise_then_go_on, _rank_zero_leaves_first)]
     slow, retried, early = [job.finish() for job in jobs]
     assert [slow.codes, retried.codes, early.codes] == [[0, 0]] * 3, slow.text + retried.text + early.text
     assert slow.text.count("rankwise: the job is waiting: held up by rank 0.") == 1

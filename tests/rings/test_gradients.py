@@ -122,9 +122,7 @@ def _peer_never_comes(mode, ring_ids):
         dist.barrier()
 
 
-@pytest.mark.parametrize(
-    ("mode", "ring_ids"), [("deal", [1, 2]), ("split", [1, 2]), ("hierarchical", [3, 4])]
-)
+@pytest.mark.parametrize(("mode", "ring_ids"), [("deal", [1, 2]), ("split", [1, 2]), ("hierarchical", [3, 4])])
 def test_a_failed_collective_raises_from_backward(mode, ring_ids):
     assert run_ranks(_peer_never_comes, 2, mode, ring_ids) == [None, None]
 

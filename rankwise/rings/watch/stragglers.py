@@ -9,6 +9,7 @@ Arrivals = Mapping[str, Sequence[float]]  # for each group, when this rank launc
 _SLICES = 4
 _FEWEST_COLLECTIVES = 8
 _SHARE = 0.1
+_LEAST_SECONDS = 0.25  # less than this is the scheduler's noise
 _CLOCK_ERROR = 0.003
 
 
@@ -37,8 +38,10 @@ def find_straggler(arrivals: Sequence[Arrivals]) -> tuple[int, float] | None:
     cuts = [len(gaps) * i // _SLICES for i in range(_SLICES + 1)]
     # A checkpoint or a slow first step fills one slice only; jitter gives every rank a like share.
     leaders = [_leader(_shares(gaps[cuts[i] : cuts[i + 1]])) for i in range(_SLICES)]
-    overall = _shares(gaps)
-    return next(((r, share) for r, share in overall.items() if leaders.count(r) >= _SLICES - 1), None)
+    for rank, share in _shares(gaps).items():
+        if leaders.count(rank) >= _SLICES - 1 and share * (gaps[-1][1] - gaps[0][0]) >= _LEAST_SECONDS:
+            return rank, share
+    return None
 
 
 def _shares(gaps: Sequence[tuple[float, float, int]]) -> dict[int, float]:
