@@ -50,16 +50,12 @@ class Bins:
         for _ in range(6 if replicas > 1 else 0):
             loads = self.load[steps]
             uneven = loads.max(axis=1) - loads.mean(axis=1) > self._budget * 1e-4
-            steps = np.take_along_axis(
-                steps[uneven], np.argsort(loads[uneven], axis=1, kind="stable"), axis=1
-            )
+            steps = np.take_along_axis(steps[uneven], np.argsort(loads[uneven], axis=1, kind="stable"), axis=1)
             light, heavy = steps[:, : replicas // 2].ravel(), steps[:, ::-1][:, : replicas // 2].ravel()
             gap = np.where(self.load[heavy] > self._budget, 0, self.load[heavy] - self.load[light])
             self._swap(heavy, light, gap // 2, gap - 1, rng)
         bounds = np.concatenate([[0], np.cumsum(self.sizes[bins])])
-        places = self.places[
-            np.arange(bounds[-1]) + np.repeat(self.starts[bins] - bounds[:-1], self.sizes[bins])
-        ]
+        places = self.places[np.arange(bounds[-1]) + np.repeat(self.starts[bins] - bounds[:-1], self.sizes[bins])]
         return places, bounds, self.load[bins]
 
     def _swap(self, heavy: Ints, light: Ints, wanted: Ints, most: Ints, rng: np.random.Generator) -> None:
@@ -69,9 +65,7 @@ class Bins:
             part = slice(first, first + 4096)
             depth = rng.random((len(heavy[part]), 1))
             giving, taking = self._sample(heavy[part], tried, depth), self._sample(light[part], tried, depth)
-            shifts = (
-                self._costs[self.places[giving]][:, :, None] - self._costs[self.places[taking]][:, None, :]
-            )
+            shifts = self._costs[self.places[giving]][:, :, None] - self._costs[self.places[taking]][:, None, :]
             shifts = shifts.reshape(len(giving), -1)
             usable = (shifts > 0) & (shifts <= most[part, None])
             choice = np.where(usable, np.abs(shifts - wanted[part, None]), 2**62).argmin(axis=1)

@@ -36,9 +36,7 @@ class Lane:
             rung = bisect_left(self._stops, top)
             allowed = (step_target if left else target) * (1 + 1e-12)
             size = int(max(1, min(-self._negated_limit[rung], allowed / self._cost[rung])))
-            roomier = min(
-                rung, bisect_left(self._negated_limit, -size), bisect_right(self._cost, allowed / (size + 1))
-            )
+            roomier = min(rung, bisect_left(self._negated_limit, -size), bisect_right(self._cost, allowed / (size + 1)))
             batches = -((self._stops[roomier - 1] if roomier else self.start) - top) // size or 1
             if not left and batches >= width:
                 batches -= batches % width

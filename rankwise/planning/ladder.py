@@ -53,9 +53,7 @@ def build_ladder(lengths: Floats, options: PlanOptions, strips: bool = True) -> 
     return _ladder(order, stops, [len(stops)], ordered[stops - 1], options)
 
 
-def _ladder(
-    order: Ints, stops: Ints, lanes: list[int] | Ints, longest: Floats, options: PlanOptions
-) -> Ladder:
+def _ladder(order: Ints, stops: Ints, lanes: list[int] | Ints, longest: Floats, options: PlanOptions) -> Ladder:
     costs = np.maximum(example_costs(longest, options), np.min(options.max_tokens) * 1e-12)
     return Ladder(order, stops, np.asarray(lanes), longest, costs, size_limits(longest, options))
 

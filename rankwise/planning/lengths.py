@@ -41,6 +41,12 @@ def show(length: Any) -> str:
     return f"{length:.12g}"
 
 
+def unit_of(lengths: Floats) -> str:
+    """What to call the lengths in a report: fractions can only be durations."""
+    sample = lengths[:: max(1, len(lengths) // 4096)]
+    return "tokens" if (sample == np.floor(sample)).all() else "seconds"
+
+
 def _unwrap(lengths: Any) -> Any:
     if hasattr(lengths, "detach"):
         return lengths.detach().cpu().double().numpy()

@@ -25,7 +25,7 @@ def _positive(name: str, value: Any) -> float:
     return float(value)
 
 
-def _one_of(name: str, value: Any, choices: Sequence[str]) -> None:
+def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name}={value!r} is not known. Choose from {', '.join(map(repr, choices))}.")
 
@@ -101,12 +101,10 @@ class PlanOptions:
             self.quadratic_length = _positive("quadratic_length", self.quadratic_length)
         if self.max_batch_size is not None:
             self.max_batch_size = whole_number("max_batch_size", self.max_batch_size)
-        _one_of("order", self.order, ORDERS)
-        _one_of("oversize", self.oversize, OVERSIZE)
+        one_of("order", self.order, ORDERS)
+        one_of("oversize", self.oversize, OVERSIZE)
         if not isinstance(self.buckets, (Buckets, FixedShapes, type(None))):
-            raise TypeError(
-                f"buckets={self.buckets!r} cannot be used. Give Buckets(...) or FixedShapes(...)."
-            )
+            raise TypeError(f"buckets={self.buckets!r} cannot be used. Give Buckets(...) or FixedShapes(...).")
         if self.packed and self.buckets is not None:
             raise ValueError("packed=True pads nothing, so buckets has no meaning. Leave one of them out.")
         if self.packed and isinstance(self.max_tokens, tuple):
@@ -115,6 +113,4 @@ class PlanOptions:
                 "for each side. Give one budget for both."
             )
         if self.oversize == "alone" and isinstance(self.buckets, FixedShapes):
-            raise ValueError(
-                "oversize='alone' would add shapes to FixedShapes. Use 'drop', or raise max_tokens."
-            )
+            raise ValueError("oversize='alone' would add shapes to FixedShapes. Use 'drop', or raise max_tokens.")

@@ -28,7 +28,7 @@ def arrange(
     if options.order == "per_rank":
         ids[fillers:] = fillers + rng.permutation(count - fillers)
         ids[fillers:] = ids[fillers:][ascending(batches.cost[ids[fillers:]])]
-        kinds = [np.floor(np.log(np.maximum(batches.cost, 1e-300)) / _TIER_WIDTH)]
+        kinds = [cost_tiers(batches.cost)]
     elif options.order == "fixed":
         longest = longest_in(batches, lengths)
         ids = ids if options.packed else ascending(longest)
@@ -45,6 +45,10 @@ def arrange(
         steps = np.concatenate([first, np.delete(np.arange(len(rows)), first)])
         rows, tiers = rows[steps], tiers[steps]
     return rng.permuted(rows, axis=1), tiers
+
+
+def cost_tiers(costs: Floats) -> Floats:
+    return np.floor(np.log(np.maximum(costs, 1e-300)) / _TIER_WIDTH)
 
 
 def longest_in(batches: Batches, lengths: Floats) -> Floats:

@@ -42,9 +42,7 @@ class PackedLayout:
             return self._levelled(min(steps * replicas, examples), np.random.default_rng(0))
 
         filled = np.minimum(self._costs, self._budget).sum(dtype=np.float64) / self._budget
-        least = max(
-            np.count_nonzero(2 * self._costs > self._budget), -(-examples // self._limit), np.ceil(filled)
-        )
+        least = max(np.count_nonzero(2 * self._costs > self._budget), -(-examples // self._limit), np.ceil(filled))
         steps = max(whole_steps(int(least), replicas), int(filled * (1 + _SPARE) / replicas))
         if best := attempt(steps):
             return best.owner()

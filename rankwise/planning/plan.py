@@ -47,6 +47,10 @@ class EpochPlan:
     def batch(self, batch_id: int) -> Ints:
         return self.members[self.bounds[batch_id] : self.bounds[batch_id + 1]]
 
+    def shape(self, batch_id: int) -> tuple[int, ...] | None:
+        """The (rows, length) to pad a batch to, where shapes are fixed."""
+        return None if self.shapes is None else tuple(self.shapes[batch_id].tolist())
+
     def batch_ids(self, rank: int) -> Ints:
         return self._own_batches(rank)[0]
 

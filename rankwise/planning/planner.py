@@ -21,9 +21,7 @@ def check_lengths(lengths: Floats, options: PlanOptions) -> None:
     if over.any() and (options.oversize == "error" or (options.oversize == "drop" and over.all())):
         raise oversize_error(lengths, over, options)
     if options.buckets is not None and lengths.ndim == 2:
-        raise ValueError(
-            "buckets sets edges on one length, but lengths has two columns. Give one, or their sum."
-        )
+        raise ValueError("buckets sets edges on one length, but lengths has two columns. Give one, or their sum.")
     if isinstance(options.buckets, Buckets):
         outside = (lengths > options.buckets.edges[-1]) & ~(over & (options.oversize == "drop"))
         for index in np.flatnonzero(outside)[:1]:
@@ -56,18 +54,18 @@ class Planner:
         done: Bools | None = None,
         mix: bool = True,
     ) -> None:
-        check_lengths(lengths, options)
+        if len(lengths):
+            check_lengths(lengths, options)
         self._options, self._replicas = options, replicas
         self._examples = item_examples(lengths, options)
         lengths = lengths if self._examples is None else lengths[self._examples]
-        if options.oversize == "drop":
+        self.items = len(lengths)
+        if options.oversize == "drop" and len(lengths):
             done = over_budget(lengths, options) | (False if done is None else done)
         self._items = None if done is None else np.flatnonzero(~done).astype(index_type(len(lengths)))
         self._lengths = lengths if self._items is None else lengths[self._items]
         layout = PackedLayout if options.packed else PaddedLayout
-        self._layout = (
-            layout(self._lengths, options, replicas, mix and options.shuffle) if len(self._lengths) else None
-        )
+        self._layout = layout(self._lengths, options, replicas, mix and options.shuffle) if len(self._lengths) else None
         self.steps = whole_steps(self._layout.count, replicas) if self._layout else 0
 
     def plan(self, seed: int, epoch: int) -> EpochPlan:
@@ -94,19 +92,16 @@ class Planner:
             epoch,
         )
 
-    def worst_batches(self) -> list[tuple[list[int], tuple[int, ...] | None]]:
-        """The few batches most likely to run out of memory in some epoch, each with its fixed shape if any."""
+    def worst_batches(self) -> tuple[list[tuple[list[int], tuple[int, ...] | None]], float]:
+        """The few batches most likely to run out of memory in any epoch, with their fixed shapes, and the top cost."""
         if self._layout is None:
-            return []
+            return [], 0
         batches = self._layout.worst_case()
         members, bounds, shapes = self._identify(batches.members)[1], batches.bounds, batches.shapes
         return [
-            (
-                members[bounds[index] : bounds[index + 1]].tolist(),
-                None if shapes is None else tuple(shapes[index].tolist()),
-            )
-            for index in costliest(batches, self._lengths)
-        ]
+            (members[bounds[i] : bounds[i + 1]].tolist(), None if shapes is None else tuple(shapes[i].tolist()))
+            for i in costliest(batches, self._lengths)
+        ], float(batches.cost.max())
 
     def _identify(self, places: Ints) -> tuple[Ints, Ints]:
         items = places if self._items is None else self._items[places]

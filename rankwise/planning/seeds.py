@@ -15,6 +15,6 @@ def rank_stream(seed: int, rank: int, epoch: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_RANK, epoch, rank)))
 
 
-def worker_seeds(seed: int, rank: int, epoch: int, step: int) -> list[int]:
-    """Seeds for Python, NumPy and torch in the worker that loads one batch."""
-    return np.random.SeedSequence(seed, spawn_key=(_WORKER, epoch, rank, step)).generate_state(3).tolist()
+def worker_seeds(seed: int, rank: int, epoch: int, *work: int) -> list[int]:
+    """Seeds for Python, NumPy and torch in the worker that does one piece of `work`, such as a step."""
+    return np.random.SeedSequence(seed, spawn_key=(_WORKER, epoch, rank, *work)).generate_state(3).tolist()

@@ -80,9 +80,7 @@ def test_padded(lengths, budget, world, options, quadratic):
 def test_packed(lengths, budget, world, options, quadratic):
     costs = lengths + lengths * lengths / quadratic if quadratic else lengths
     budget = max(budget, costs.max())
-    _, batches = real_batches(
-        lengths, world, max_tokens=budget, packed=True, quadratic_length=quadratic, **options
-    )
+    _, batches = real_batches(lengths, world, max_tokens=budget, packed=True, quadratic_length=quadratic, **options)
     assert all(sum(costs[batch]) <= budget for batch in batches)
 
 
@@ -101,9 +99,7 @@ def test_oversize(lengths, world, options, packed, two_sided, oversize):
     costs = np.append(lengths, 1)
     lengths = np.stack([costs / 2, costs / 2], axis=1) if two_sided else costs
     kept = np.flatnonzero(costs <= 50).tolist() if oversize == "drop" else None
-    _, batches = real_batches(
-        lengths, world, kept, max_tokens=50, packed=packed, oversize=oversize, **options
-    )
+    _, batches = real_batches(lengths, world, kept, max_tokens=50, packed=packed, oversize=oversize, **options)
     for batch in batches:
         assert len(batch) == 1 or (costs[batch].sum() if packed else len(batch) * costs[batch].max()) <= 50
 
@@ -125,9 +121,7 @@ def test_fixed_shapes(lengths, world, order, count):
 
 
 @settings(max_examples=100)
-@given(
-    lengths_sets, replicas, st.sampled_from(["synced", "per_rank", "fixed"]), st.sampled_from([2, [9, 5, 1]])
-)
+@given(lengths_sets, replicas, st.sampled_from(["synced", "per_rank", "fixed"]), st.sampled_from([2, [9, 5, 1]]))
 def test_explicit_buckets(lengths, world, order, batch_size):
     buckets = Buckets([10, 50, 100], batch_size=batch_size, repeats=[1, 3, 2])
     bucket = np.searchsorted([10, 50, 100], lengths)

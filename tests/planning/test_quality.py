@@ -55,9 +55,7 @@ def test_packing_matches_attention_cost_within_a_step():
 
 def test_quadratic_length_matches_ranks_on_attention_cost():
     costs = as_lengths(TEXT + TEXT**2 / 512)
-    plain, aware = (
-        planned(TEXT, 8, max_tokens=40_000, order="per_rank", quadratic_length=q) for q in (None, 512)
-    )
+    plain, aware = (planned(TEXT, 8, max_tokens=40_000, order="per_rank", quadratic_length=q) for q in (None, 512))
     assert measure_plan(costs, aware).waiting < 0.02 < 0.2 < measure_plan(costs, plain).waiting
 
 
@@ -79,9 +77,7 @@ def test_orders():
 
 
 def test_seed_and_epoch_do_not_alias():
-    plans = [
-        planned(TEXT, 2, epoch, seed, max_tokens=8192) for seed, epoch in [(0, 1), (1, 0), (0, 0), (0, 0)]
-    ]
+    plans = [planned(TEXT, 2, epoch, seed, max_tokens=8192) for seed, epoch in [(0, 1), (1, 0), (0, 0), (0, 0)]]
     firsts = [next(plan.batches(0)) for plan in plans]
     assert firsts[2] == firsts[3]
     assert all(a != b for a, b in combinations(firsts[:3], 2))
@@ -129,8 +125,6 @@ def test_small_cases(lengths, budget, world, sizes, fillers):
 
 
 def test_measures_on_a_worked_case():
-    usage = measure(
-        np.array([4.0, 2, 3, 1]), np.arange(4), np.array([0, 2, 3, 4]), np.array([[0, 1], [2, 2]])
-    )
+    usage = measure(np.array([4.0, 2, 3, 1]), np.arange(4), np.array([0, 2, 3, 4]), np.array([[0, 1], [2, 2]]))
     assert (usage.paid, usage.padding, usage.waiting) == (18, 2 / 18, 5 / 18)
     assert mates_again(np.array([0, 0, 0, 1]), np.array([0, 0, 1, 1])) == pytest.approx(1 / 3)

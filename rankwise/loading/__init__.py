@@ -1,0 +1,1 @@
+"""Sampler, loaders, resume position and loss weights."""

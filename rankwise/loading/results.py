@@ -1,0 +1,73 @@
+"""Brings per-example results from all ranks back into dataset order."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from rankwise.loading.base import EpochLoader
+from rankwise.loading.loader import BucketLoader
+from rankwise.loading.membership import gather_objects
+from rankwise.loading.position import Step
+
+
+class Results:
+    """Collects one output for each batch, then splits the outputs by example."""
+
+    def __init__(self, loader: EpochLoader) -> None:
+        self._loader = loader
+        self._outputs: list[tuple[list[Any], int, Any]] = []
+
+    def add(self, step: Step, output: Any) -> None:
+        if not step.filler:
+            self._outputs.append((step.indices, step.rows, portable(output)))
+
+    def in_order(self) -> list[Any]:
+        """On every rank, one result for each example; None for any that was not read. Every rank must call."""
+        results: dict[Any, Any] = {}
+        for outputs in gather_objects(self._outputs):
+            for indices, rows, output in outputs:
+                results.update(zip(indices, _split(output, len(indices), rows), strict=True))
+        if isinstance(self._loader, BucketLoader):
+            return [results.get(index) for index in range(len(self._loader.buckets.lengths))]
+        return [results[index] for index in sorted(results)]
+
+
+def map_tensors(function: Any, value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, entry) for key, entry in value.items()}
+    if isinstance(value, (list, tuple)):
+        return like(value, [map_tensors(function, entry) for entry in value])
+    return value
+
+
+def portable(value: Any) -> Any:
+    """Copies tensors to the CPU. Pickling a view would send all that it is a view of."""
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+
+
+def like(sequence: Any, entries: Any) -> Any:
+    return type(sequence)(*entries) if hasattr(sequence, "_fields") else type(sequence)(entries)
+
+
+def _split(output: Any, examples: int, rows: int) -> list[Any]:
+    """A dict or tuple holds fields; a list, array or tensor holds an entry for each row."""
+    if output is None:
+        return [None] * examples
+    if isinstance(output, Mapping) and output:
+        fields = zip(*(_split(field, examples, rows) for field in output.values()), strict=True)
+        return [dict(zip(output, values, strict=True)) for values in fields]
+    if isinstance(output, tuple) and output:
+        fields = zip(*(_split(field, examples, rows) for field in output), strict=True)
+        return [like(output, values) for values in fields]
+    has_rows = isinstance(output, list) or (isinstance(output, (torch.Tensor, np.ndarray)) and output.ndim)
+    if has_rows and len(output) in (examples, rows):
+        return list(output[:examples])
+    found = f"of shape {tuple(output.shape)}" if hasattr(output, "shape") else f"{output!r:.60}"
+    raise ValueError(
+        f"A batch of {examples} examples gave a {type(output).__name__} {found}, which cannot be matched to them. "
+        "Return a tensor or list with one entry for each example, or a dict or tuple of those."
+    )
