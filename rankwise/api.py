@@ -1,0 +1,33 @@
+"""The core's public names, which `rankwise` and both adapters offer."""
+
+from rankwise import rings
+from rankwise.loading.budget import find_max_tokens
+from rankwise.loading.collate import PadCollator
+from rankwise.loading.lengths_cache import compute_lengths
+from rankwise.loading.loader import BucketLoader
+from rankwise.loading.position import PositionError
+from rankwise.loading.sampler import DistributedBucketSampler
+from rankwise.loading.streams.chain import BucketChainLoader
+from rankwise.loading.streams.exchange import StreamError
+from rankwise.loading.streams.loader import StreamBucketLoader
+from rankwise.manifests import read_lengths
+from rankwise.planning import Buckets, FixedShapes
+from rankwise.progress import print_once
+from rankwise.rings import *  # noqa: F403
+
+__all__ = [
+    "BucketChainLoader",
+    "BucketLoader",
+    "Buckets",
+    "DistributedBucketSampler",
+    "FixedShapes",
+    "PadCollator",
+    "PositionError",
+    "StreamBucketLoader",
+    "StreamError",
+    "compute_lengths",
+    "find_max_tokens",
+    "print_once",
+    "read_lengths",
+]
+__all__ += rings.__all__

@@ -1,0 +1,1 @@
+"""Loaders for data whose lengths are not known ahead."""
