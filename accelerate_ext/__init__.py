@@ -1,3 +1,27 @@
-from accelerate_ext.rings import prepare_rings
+"""rankwise for Accelerate, and for `transformers.Trainer` where that is installed."""
 
-__all__ = ["prepare_rings"]
+from typing import Any
+
+from rankwise.extras import require
+
+require("accelerate_ext", "accelerate", extra="accelerate")
+
+from accelerate_ext.gather import predict
+from accelerate_ext.loader import PreparedLoader
+from accelerate_ext.loss import TokenMeanLoss
+from accelerate_ext.prepare import prepare_loader
+from accelerate_ext.progress import progress
+from accelerate_ext.rings import prepare_rings
+from rankwise import api
+from rankwise.api import *
+
+__all__ = ["PreparedLoader", "TokenMeanLoss", "predict", "prepare_loader", "prepare_rings", "progress"]
+__all__ += api.__all__
+
+
+def __getattr__(name: str) -> Any:
+    if name != "BucketTrainer":
+        raise AttributeError(f"module 'accelerate_ext' has no attribute {name!r}")
+    from accelerate_ext.trainer import BucketTrainer  # transformers is optional, and slow to import
+
+    return BucketTrainer

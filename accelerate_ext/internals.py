@@ -17,3 +17,16 @@ def has_sharded_loader(accelerator: Any) -> bool:
         or isinstance(getattr(loader, "dataset", None), IterableDatasetShard)
         for loader in accelerator._dataloaders
     )
+
+
+def optimizers(accelerator: Any) -> list[Any]:
+    return list(accelerator._optimizers)
+
+
+def enter_loader(accelerator: Any, loader: Any) -> None:
+    """From now on `accumulate` asks this loader whether it is at its end."""
+    accelerator.gradient_state._add_dataloader(loader)
+
+
+def leave_loader(accelerator: Any, loader: Any) -> None:
+    accelerator.gradient_state._remove_dataloader(loader)

@@ -1,0 +1,48 @@
+"""Fits a loader to an Accelerator."""
+
+from functools import partial
+
+from accelerate import Accelerator, DistributedType
+from accelerate.utils import send_to_device
+
+from accelerate_ext.gather import gather_for_metrics
+from accelerate_ext.loader import PreparedLoader
+from rankwise.loading.base import EpochLoader
+
+
+def prepare_loader(accelerator: Accelerator, loader: EpochLoader) -> PreparedLoader:
+    """Fits one of our loaders to the job, in place of `accelerator.prepare`.
+
+    It gets the dataloader rank and device placement, `accumulate` steps on its last batch, `save_state` and
+    `load_state` keep its position, and `gather_for_metrics` takes its uneven batches.
+    """
+    if isinstance(loader, PreparedLoader):
+        return loader
+    if not isinstance(loader, EpochLoader):
+        raise TypeError(
+            f"prepare_loader cannot set epochs on or resume a {type(loader).__name__}. Give it "
+            "BucketLoader(dataset, lengths, max_tokens=...), and give ordinary loaders to accelerator.prepare."
+        )
+    loader.membership.bind(*(loader.membership.given or dataloader_ranks(accelerator)))
+    if accelerator.device_placement:
+        non_blocking = accelerator.dataloader_config.non_blocking
+        loader.to_device = partial(send_to_device, device=accelerator.device, non_blocking=non_blocking)
+    prepared = PreparedLoader(accelerator, loader)
+    accelerator.register_for_checkpointing(prepared)
+    # Accelerate has no hook for this, so it is replaced on this one object.
+    accelerator.gather_for_metrics = partial(gather_for_metrics, accelerator)
+    return prepared
+
+
+def dataloader_ranks(accelerator: Accelerator) -> tuple[int, int]:
+    if accelerator.distributed_type in (DistributedType.MEGATRON_LM, DistributedType.XLA):
+        raise RuntimeError(
+            f"Under {accelerator.distributed_type.value} the ranks cannot check that they share one plan, so "
+            "examples could be lost. Launch with DDP, FSDP or DeepSpeed."
+        )
+    if hasattr(accelerator, "rings"):
+        ranks = accelerator.rings.sampler_kwargs
+        return ranks["num_replicas"], ranks["rank"]
+    config = accelerator.parallelism_config
+    parts = config.non_data_parallel_size if config else 1  # the mesh's innermost dimensions
+    return accelerator.num_processes // parts, accelerator.process_index // parts
