@@ -82,9 +82,7 @@ class RingReducer:
         self._pending: list[tuple[Stages, list[Any], Future[torch.Tensor], torch.Tensor]] = []
         if mode == "hierarchical":
             node = rings.ranks(ring_ids[0])
-            bridges = _bridges(
-                rings.lists(ring_ids[0]), rings.lists(ring_ids[1]), rings.ranks(rings.data_ring)
-            )
+            bridges = _bridges(rings.lists(ring_ids[0]), rings.lists(ring_ids[1]), rings.ranks(rings.data_ring))
             self._owners = [next(rank for rank in bridge if rank in node) for bridge in bridges]
 
     def reduce_bucket(self, _state: object, bucket: dist.GradBucket) -> Future[torch.Tensor]:
@@ -136,9 +134,7 @@ class RingReducer:
 def _bridges(within: Groups, across: Groups, replicas: Sequence[int]) -> list[tuple[int, ...]]:
     """The lists of the ring across nodes that have exactly one rank on each of the replicas' nodes."""
     nodes = [set(node) for node in within if set(node) <= set(replicas)]
-    return [
-        ranks for ranks in across if len(ranks) == len(nodes) and all(len(n & set(ranks)) == 1 for n in nodes)
-    ]
+    return [ranks for ranks in across if len(ranks) == len(nodes) and all(len(n & set(ranks)) == 1 for n in nodes)]
 
 
 def _check_rings(rings: Rings, ring_ids: Sequence[int], mode: str) -> None:

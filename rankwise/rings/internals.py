@@ -1,5 +1,6 @@
 """Every use of torch's private names. tests/rings/test_internals.py fails when one moves."""
 
+import contextlib
 import inspect
 import json
 import pickle
@@ -34,9 +35,8 @@ def open_groups() -> list[dist.ProcessGroup]:
 
 def timeout_of(group: Any) -> timedelta:
     for device in group._device_types:
-        options = getattr(group._get_backend(device), "options", None)
-        if options is not None:
-            return options._timeout
+        with contextlib.suppress(AttributeError, RuntimeError):  # not every backend has options
+            return group._get_backend(device).options._timeout
     return dist.default_pg_timeout
 
 

@@ -28,8 +28,7 @@ def gather_parts(state: Any, rings: Rings) -> list[Any]:
     if rank != 0:
         return []
     return [
-        torch.load(io.BytesIO(sent), map_location="cpu", weights_only=False) if sent else state
-        for sent in payloads
+        torch.load(io.BytesIO(sent), map_location="cpu", weights_only=False) if sent else state for sent in payloads
     ]
 
 

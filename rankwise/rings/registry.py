@@ -81,9 +81,7 @@ class Rings(Mapping[int, dist.ProcessGroup]):
             # Replaced, never changed in place, so that a reader in another thread needs no lock.
             self._layout, self._groups = self._layout | lists_of, self._groups | opened
 
-    def _open(
-        self, ring_id: int, ring: Ring, ranks: tuple[int, ...], default: str
-    ) -> dist.ProcessGroup | None:
+    def _open(self, ring_id: int, ring: Ring, ranks: tuple[int, ...], default: str) -> dist.ProcessGroup | None:
         backend = ring.backend or default
         timeout = ring.timeout if isinstance(ring.timeout, timedelta) else internals.timeout_of(self[0])
         with backends.bound_to_interface(ring):

@@ -16,13 +16,17 @@ needs_gpu = pytest.mark.skipif(
 each_backend = pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, needs_gpu])])
 
 
+def share_one_gpu():
+    """NCCL lets ranks share a GPU if it takes them for different hosts."""
+    os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
 def start_world(backend, timeout=150):
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     options = {}
     if backend == "nccl":
         if torch.cuda.device_count() < world:
-            # NCCL lets ranks share a GPU if it takes them for different hosts.
-            os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+            share_one_gpu()
         torch.cuda.set_device(rank % torch.cuda.device_count())
         options["device_id"] = torch.device("cuda", torch.cuda.current_device())  # as Lightning does
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **options)

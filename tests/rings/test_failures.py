@@ -1,5 +1,6 @@
 """Real processes that fail. With no timeout given, the job's is minutes, so it must end of its own accord."""
 
+import contextlib
 import os
 import signal
 import time
@@ -127,6 +128,30 @@ def test_accelerate_fabric_other_strategies_and_chains_of_receives(tmp_path):
     assert "held up by rank 2." in chain
     assert "ranks 0, 1 waited" in chain
     assert "in recv on ring 1, at micro-batch 7" in chain
+
+
+def _spawned_rank(rank):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    start_world("gloo")
+    Watchdog().start()
+    shorten_timeout(2)
+    time.sleep(600 * rank)
+    dist.all_reduce(torch.ones(1))
+
+
+def _spawn():
+    torch.multiprocessing.start_processes(_spawned_rank, nprocs=2, start_method="fork")
+
+
+def _swallow():
+    with contextlib.suppress(RuntimeError):
+        _spawned_rank(int(os.environ["RANK"]))
+
+
+def test_errors_that_reach_no_handler_of_ours(tmp_path):
+    jobs = [Job(tmp_path, _spawn, 1), Job(tmp_path, _swallow, 2)]
+    for outcome in [job.finish() for job in jobs]:
+        assert "held up by rank 1." in outcome.failed_cleanly()
 
 
 def _catch(backend, fault, timeout):

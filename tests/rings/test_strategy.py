@@ -19,6 +19,7 @@ from lightning_ext import RankWatchdog, RingDDPStrategy
 from rankwise.rings import Ring, internals
 from rankwise.rings.modes import BLOCKING
 from tests.ranks import run_ranks
+from tests.rings.backends import each_backend, share_one_gpu
 from tests.rings.faults import QUIET, Line, make_trainer
 
 DATA = torch.arange(32.0).reshape(8, 4) / 10
@@ -105,6 +106,21 @@ def _trained_weights():
 
 def test_gradient_rings_and_a_hook_of_the_user_work_on_the_cpu():
     assert run_ranks(_trained_weights, 4, init=False, nodes=2) == [[0]] * 4
+
+
+def _as_one_device_nodes(backend):
+    share_one_gpu()
+    strategy = RingDDPStrategy({1: [1, 0], 2: [1], 3: Ring([0], backend="gloo")}, gradient_rings=[0, 1])
+    trainer, model = make_trainer(strategy, accelerator="cuda" if backend == "nccl" else "cpu"), Line()
+    trainer.fit(model, DataLoader(DATA))
+    assert dist.get_backend(strategy.rings[1]) == backend
+    return model.layer.weight.tolist()
+
+
+@each_backend
+def test_rings_take_the_backend_of_the_device(backend):
+    first, second = run_ranks(_as_one_device_nodes, 2, backend, init=False, nodes=2)
+    assert first == second
 
 
 class Part(Line):

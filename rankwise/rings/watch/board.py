@@ -109,9 +109,7 @@ class Board:
     def post_arrivals(self, epoch: int, arrivals: Arrivals) -> None:
         text = json.dumps([epoch, self._clock_origin, arrivals])
         if not self.host_left:
-            self.link.call(
-                lambda store: (store.set(f"arrivals/{self.rank}", text), store.add(f"epoch/{epoch}", 1))
-            )
+            self.link.call(lambda store: (store.set(f"arrivals/{self.rank}", text), store.add(f"epoch/{epoch}", 1)))
 
     def arrivals(self, epoch: int) -> list[Arrivals] | None:
         """Every rank's arrivals on one clock, once all have posted theirs for this epoch."""

@@ -67,9 +67,7 @@ class Diagnosis:
     def _short_epoch(self) -> set[int]:
         positions = {rank: beat.position for rank, beat in self.beats.items()}
         longest = max(position.epoch_length or position.batch or 0 for position in positions.values())
-        return {
-            rank for rank, p in positions.items() if p.epoch_length is not None and p.epoch_length < longest
-        }
+        return {rank for rank, p in positions.items() if p.epoch_length is not None and p.epoch_length < longest}
 
     def _blame(self) -> tuple[str, Iterable[int]]:
         missing = self._missing()

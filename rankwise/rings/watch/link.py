@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -20,7 +21,9 @@ class Link:
         # Held so that a store hosted here outlives `destroy_process_group` until the peers have let go.
         self._shared: Any = internals.default_store()
         # A client of its own: the shared one is blocked whenever the main thread waits on a key.
-        self._store: Any = dist.PrefixStore(prefix, self._shared.clone())
+        client = self._shared.clone()
+        client.set_timeout(timedelta(days=20))  # an error then means that the store is gone, not slow
+        self._store: Any = dist.PrefixStore(prefix, client)
         innermost = self._shared
         while isinstance(innermost, dist.PrefixStore):
             innermost = innermost.underlying_store

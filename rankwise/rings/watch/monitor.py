@@ -107,17 +107,13 @@ class Monitor(threading.Thread):
         delay = 0 if board.rank == first or found.dead or not board.in_reach else settle
         if over >= delay:
             absent = sorted(set(found.beats) - found.answering)
-            stuck = [
-                rank for rank in found.culprits if not found.beats[rank].error and not found.beats[rank].left
-            ]
+            stuck = [rank for rank in found.culprits if not found.beats[rank].error and not found.beats[rank].left]
             report = write_report(found, board.processes, True, board.in_reach)
             if board.in_reach:
                 board.propose(Verdict(report, board.rank, found.culprits, absent, stuck))
             else:
                 board.verdict = Verdict(report, None, found.culprits, absent, stuck)
-        elif (
-            over < 0 and found.worth_a_notice and not found.lost and board.rank == first and not self._noticed
-        ):
+        elif over < 0 and found.worth_a_notice and not found.lost and board.rank == first and not self._noticed:
             self._noticed = True
             # A wait that comes back, such as for each checkpoint, is told of once.
             cause = f"notice/{[(rank, found.beats[rank].activity) for rank in found.culprits]}"
@@ -134,9 +130,7 @@ class Monitor(threading.Thread):
         elif verdict.speaker is None and ending.first_on_host(board.name):
             # With no store to agree through, each host speaks once, and only the last one in full.
             in_full = board.processes[-1].host == board.processes[board.rank].host
-            ending.say(
-                verdict.report if in_full else f"{verdict.report.splitlines()[0]} See the last node's output."
-            )
+            ending.say(verdict.report if in_full else f"{verdict.report.splitlines()[0]} See the last node's output.")
         if self.ending:
             unwinds = isinstance(self.probe.error, Exception) and not beat.lost
             ending.end_process(verdict, self.board, self.neighbours, self.released.set if unwinds else None)

@@ -31,6 +31,11 @@ class Probe:
         self._last_waited = 0.0
         self._serial = 0
 
+    @property
+    def just_timed_out(self) -> bool:
+        """Whether a wait has ended in the last moments, and at its timeout."""
+        return any(wait.seconds >= wait.timeout - 1.5 * self.interval for wait in self._last_waits)
+
     def beat(self, now: float, alert: bool) -> Beat:
         """With `alert`, some rank is in trouble: look sooner, and add the stack."""
         timeout = shortest_timeout()
@@ -63,7 +68,6 @@ class Probe:
 
 def is_failed_collective(error: BaseException) -> bool:
     return any(
-        isinstance(link, dist.DistError)
-        or (isinstance(link, RuntimeError) and _GLOO_FAILURE.search(str(link)))
+        isinstance(link, dist.DistError) or (isinstance(link, RuntimeError) and _GLOO_FAILURE.search(str(link)))
         for link in (error, error.__cause__)
     )

@@ -46,9 +46,7 @@ def kill_helpers(process: Process, ranks: Iterable[Process]) -> None:
     """End a rank's descendants, such as loader workers. Other ranks and detached services are left."""
     if not process.namespace or process.state() == "dead":
         return
-    table = {
-        int(name): status for name in os.listdir("/proc") if name.isdigit() and (status := _status(int(name)))
-    }
+    table = {int(name): status for name in os.listdir("/proc") if name.isdigit() and (status := _status(int(name)))}
     spared, family = {rank.pid for rank in ranks}, [process.pid]
     for parent in family:
         family += [

@@ -77,7 +77,7 @@ def _recorded_wait(record: dict[str, Any] | None, seen_for: float) -> Wait | Non
     if record is None or (group := _group_named(record["group"])) is None:
         return None
     sizes = record["sizes"]
-    shape = f" of {sizes[0]}" if len(sizes) == 1 else ""
+    shape = f" of {sizes[0]}" if len(sizes) == 1 and sizes[0] else ""
     members = dist.get_process_group_ranks(group)
     # At most one beat, whatever the wall clock has done since.
     unseen = min(1.0, max(0.0, time.time() - record["launched_at"] - seen_for))

@@ -1,6 +1,7 @@
 """The watchdog as its users see it."""
 
 import atexit
+import multiprocessing
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from multiprocessing.util import Finalize
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -60,7 +62,11 @@ class Watchdog:
             self._undo.append(register_optimizer_step_post_hook(torch.compiler.disable(self._count)).remove)
         self._hear_exceptions()
         self.hear_sigterm()
-        atexit.register(self.stop)
+        atexit.register(self._at_exit)
+        self._undo.append(lambda: atexit.unregister(self._at_exit))
+        if multiprocessing.parent_process() is not None:
+            # A child of multiprocessing, as under "ddp_spawn", may run neither of those two hooks.
+            self._undo.append(Finalize(None, self._at_exit, exitpriority=100).cancel)
         return self
 
     def stop(self) -> None:
@@ -75,7 +81,6 @@ class Watchdog:
             monitor.join()
         while self._undo:
             self._undo.pop()()
-        atexit.unregister(self.stop)
 
     def fail(self, error: BaseException) -> None:
         """Tell the job that this rank has raised, and stop. `with` and uncaught exceptions do this for you.
@@ -86,9 +91,7 @@ class Watchdog:
         monitor = self._monitor
         if monitor is None or os.getpid() != self._pid:
             return
-        asked_to_leave = isinstance(error, KeyboardInterrupt) or (
-            isinstance(error, SystemExit) and not error.code
-        )
+        asked_to_leave = isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code)
         if not asked_to_leave:
             monitor.probe.error = error
             monitor.wake.put(None)
@@ -133,6 +136,16 @@ class Watchdog:
             self.stop()
         else:
             self.fail(error)
+
+    def _at_exit(self) -> None:
+        monitor, error = self._monitor, sys.exc_info()[1]
+        if isinstance(error, SystemExit) and error.code and error.__context__:
+            error = error.__context__  # torch.multiprocessing turns an exception into an exit
+        if error is None and monitor is not None and monitor.probe.just_timed_out:
+            error = dist.DistError("A collective timed out, and the program then ended.")
+        self.__exit__(None, error, None)
+        if monitor is not None and monitor.verdict is not None and error is not None:
+            ending.kill_stuck(monitor.verdict.stuck, monitor.neighbours)
 
     def _hear_exceptions(self) -> None:
         previous = sys.excepthook
