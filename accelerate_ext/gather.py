@@ -41,7 +41,7 @@ def _gather_after_loop(accelerator: Accelerator, data: Any) -> Any:
     loader: Any = getattr(accelerator, "latest_bucket_loader", None)
     first: Any = next(iter(data.values()), None) if isinstance(data, Mapping) else data
     first = first[0] if isinstance(first, tuple) and first else first
-    rows = len(first) if isinstance(first, list) or getattr(first, "ndim", 0) else None
+    rows = len(first) if isinstance(first, list) or getattr(first, "ndim", 0) > 0 else None
     parts, by_example = zip(*gather_objects((portable(data), loader is not None and rows == loader.read)), strict=True)
     if all(by_example) and loader.fillers:
         raise RuntimeError(

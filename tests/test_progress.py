@@ -78,7 +78,7 @@ def test_a_resumed_bar_counts_on_to_the_new_total(tmp_path):
 
 def test_a_stream_has_rates_but_no_total():
     assert re.fullmatch(
-        r"Epoch 0: \d+ steps, \S+ steps/s, \S+ elapsed, \S+ tokens/s, .*", fit_lines(stream_loader(Stream(50)))[-1]
+        r"Epoch 0: step \d+, \S+ steps/s, \S+ elapsed, \S+ tokens/s, .*", fit_lines(stream_loader(Stream(50)))[-1]
     )
 
 

@@ -38,7 +38,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run_demo(words: list[str]) -> int:
     try:
         demo = importlib.import_module("lightning_ext.demo")  # by name: the core depends on no framework
-    except ImportError as error:
-        reason = error.__cause__ or error
-        return complain(f"the demo trains with Lightning ({reason}). Run: pip install 'rankwise[lightning]'")
+    except ModuleNotFoundError as error:
+        return complain(f"the demo trains with Lightning, and {error}")
     return demo.main(words) or 0

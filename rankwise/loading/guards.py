@@ -40,7 +40,8 @@ FABRIC_EPOCH_COUNTER = "lightning.fabric.utilities.data"
 
 def callers(depth: int = 1) -> list[str]:
     """The modules that called the function that asks, nearest first."""
-    frame, names = sys._getframe(1).f_back, []
+    frame = sys._getframe(1).f_back
+    names: list[str] = []
     while frame is not None and len(names) < depth:
         names.append(frame.f_globals.get("__name__", ""))
         frame = frame.f_back

@@ -40,7 +40,7 @@ def even_bounds(ladder: Ladder, replicas: int, matched: bool, tails: Sequence[in
 
 def _share_out(lanes: list[Lane], quotas: list[int], total: int) -> list[int]:
     """Gives each spare batch to the lane where it thins the others least."""
-    queue = [(-quota, index) for index, quota in enumerate(quotas)]
+    queue = [(-float(quota), index) for index, quota in enumerate(quotas)]
     heapq.heapify(queue)
     fewest, spare = list(quotas), total - sum(quotas)
     while spare:

@@ -42,8 +42,8 @@ class PackedLayout:
             return self._levelled(min(steps * replicas, examples), np.random.default_rng(0))
 
         filled = np.minimum(self._costs, self._budget).sum(dtype=np.float64) / self._budget
-        least = max(np.count_nonzero(2 * self._costs > self._budget), -(-examples // self._limit), np.ceil(filled))
-        steps = max(whole_steps(int(least), replicas), int(filled * (1 + _SPARE) / replicas))
+        least = max(int(np.sum(2 * self._costs > self._budget)), -(-examples // self._limit), int(np.ceil(filled)))
+        steps = max(whole_steps(least, replicas), int(filled * (1 + _SPARE) / replicas))
         if best := attempt(steps):
             return best.owner()
         failed, coarse = steps, self._coarse_costs()

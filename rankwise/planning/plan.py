@@ -61,7 +61,8 @@ class EpochPlan:
         sizes = self.bounds[ids + 1] - starts
         # Batches of one size make one matrix, so that shuffling inside them takes no loop over batches.
         by_size = ascending(sizes)
-        block_of, row_of, blocks = np.empty_like(ids), np.empty_like(ids), []
+        block_of, row_of = np.empty_like(ids), np.empty_like(ids)
+        blocks: list[Ints] = []
         for steps in np.split(by_size, run_starts(sizes[by_size])[1:]) if len(ids) else []:
             block = self.members[starts[steps, None] + np.arange(sizes[steps[0]])].astype(np.intp)
             block_of[steps], row_of[steps] = len(blocks), np.arange(len(steps))

@@ -227,9 +227,10 @@ class StreamBucketLoader(EpochLoader):
         for report, record in zip(reports, saved["buffers"], strict=False):
             if report.record["lengths"] != record["lengths"]:
                 raise PositionError(
-                    f"On rank {report.rank} the stream did not repeat itself (saved: {record['examples']} examples with "
-                    f"lengths {record['lengths']}; current: {report.record['examples']} with {report.record['lengths']}), "
-                    "so resuming would lose and repeat examples. Restore the data, and seed its shuffling."
+                    f"On rank {report.rank} the stream did not repeat itself (saved: {record['examples']} examples "
+                    f"with lengths {record['lengths']}; current: {report.record['examples']} with "
+                    f"{report.record['lengths']}), so resuming would lose and repeat examples. Restore the data, and "
+                    "seed its shuffling."
                 )
 
     def _report(self, buffer: Buffer, share: Share, with_spare: bool) -> Report:

@@ -1,0 +1,35 @@
+"""Runs the batching benchmarks and prints their tables as Markdown. docs/benchmarks.md has the method."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import overhead, packing, planning, streams, training, waste
+from benchmarks.length_sets import length_sets
+
+PARTS = ("waste", "packing", "planning", "streams", "training", "overhead")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--lengths", type=Path, metavar="FOLDER", help=".npy files to use beside the made-up sets")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="where to draw waste against mates again")
+    parser.add_argument("--huge", action="store_true", help="also plan 100M lengths, which takes 7 GB")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"unknown parts {sorted(unknown)}; choose from {', '.join(PARTS)}")
+    sets = length_sets(options.lengths)
+    runs = {
+        "waste": lambda: waste.run(sets, options.plot),
+        "packing": lambda: packing.run(sets),
+        "planning": lambda: planning.run(options.huge),
+        "streams": lambda: streams.run(sets),
+        "training": training.run,
+        "overhead": overhead.run,
+    }
+    for part in options.parts or PARTS:
+        runs[part]()
+
+
+if __name__ == "__main__":
+    main()
