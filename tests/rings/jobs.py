@@ -1,6 +1,7 @@
 """Jobs whose ranks may be killed or stopped. No launcher tidies up, so the ranks must end by themselves."""
 
 import atexit
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -39,10 +40,10 @@ class Outcome:
         return self.report()
 
 
-def _main(function, args, variables, folder):
+def _main(function, args, variables, folder, scratch):
     os.environ.update(variables)
     os.chdir(folder)
-    tempfile.tempdir = str(folder)
+    tempfile.tempdir = scratch
     os.setpgid(0, 0)  # what the rank starts can then be found after it has died
     log = os.open(f"{variables['RANK']}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
@@ -81,11 +82,11 @@ class Job:
 
     def __init__(self, folder, function, world, *args, nodes=1):
         self.folder, port = Path(tempfile.mkdtemp(dir=folder)), free_port()
+        self.scratch = tempfile.TemporaryDirectory()  # pytest's own paths are too long for a worker's socket
+        each_rank = [torchrun_variables(rank, world, nodes, port) for rank in range(world)]
         self.processes = [
-            CONTEXT.Process(
-                target=_main, args=(function, args, torchrun_variables(rank, world, nodes, port), self.folder)
-            )
-            for rank in range(world)
+            CONTEXT.Process(target=_main, args=(function, args, variables, self.folder, self.scratch.name))
+            for variables in each_rank
         ]
         for process in self.processes:
             process.start()
@@ -102,7 +103,9 @@ class Job:
                 time.sleep(0.05)
         finally:
             for pid in _survivors(groups):
-                os.kill(pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self.scratch.cleanup()
         return Outcome(codes, [(self.folder / f"{r}.log").read_text() for r in range(len(codes))], orphans)
 
 

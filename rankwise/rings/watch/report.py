@@ -59,7 +59,7 @@ def _state(found: Diagnosis, rank: int) -> str:
         return f"has died: it was killed or it crashed. Last seen at {place}"
     if rank in found.stopped:
         return f"is stopped, as by SIGSTOP. Last seen at {place}"
-    if beat.silent:
+    if beat.silent or not (beat.stack or beat.error):  # a rank that heard the alert adds its stack
         return f"does not answer: it is frozen, dead or cut off. Last seen at {place}"
     return f"is at {place}"
 
