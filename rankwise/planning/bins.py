@@ -31,7 +31,7 @@ class Bins:
         history: list[float] = []
         while len(heavy := self.overfull()):
             history.append(np.sum(self.load[heavy] - self._budget, dtype=np.float64))
-            patience = 4 if len(heavy) > 2000 else 24
+            patience = 2 if len(heavy) > 2000 else 24
             light = np.flatnonzero(self.load < self._budget)
             if not len(light) or (len(history) > patience and history[-1] > 0.8 * history[-1 - patience]):
                 return

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,6 +37,15 @@ def even_bounds(ladder: Ladder, replicas: int, matched: bool, tails: Sequence[in
             _level(lane, tops[-tail:], width if tail > replicas else 1)
         all_tops.append(tops[::-1])
     return np.concatenate([[0], *all_tops])
+
+
+def bounds_by_rung(ladder: Ladder, replicas: int) -> Ints:
+    """Cuts each rung on its own into batches that differ by one example at most, so that ties need no padding."""
+    lanes = lanes_of(replace(ladder, lanes=np.arange(1, len(ladder.stops) + 1)))
+    fewest = [count(lane.cut(lane.stop)) for lane in lanes]
+    quotas = _share_out(lanes, fewest, min(whole_steps(sum(fewest), replicas) * replicas, len(ladder.order)))
+    sizes = [(lane.stop - lane.start + np.arange(quota)) // quota for lane, quota in zip(lanes, quotas, strict=True)]
+    return np.cumsum(np.concatenate([[0], *sizes]))
 
 
 def _share_out(lanes: list[Lane], quotas: list[int], total: int) -> list[int]:

@@ -11,7 +11,8 @@ def as_lengths(lengths: Any) -> Floats:
     """A read-only copy of a list, array, tensor, or Hugging Face or Arrow column, shaped (n,) or (n, 2)."""
     source = _unwrap(lengths)
     try:
-        values = np.array(source, dtype=np.float64)
+        flat = isinstance(source, list) and source and isinstance(source[0], (int, float))
+        values = np.fromiter(source, np.float64, len(source)) if flat else np.array(source, dtype=np.float64)
     except (TypeError, ValueError):
         raise ValueError(_describe_unreadable(source)) from None
     if values.ndim == 2 and values.shape[1] == 1:

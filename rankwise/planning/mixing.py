@@ -13,6 +13,7 @@ from rankwise.planning.arrays import Bools, Ints, run_starts
 from rankwise.planning.ladder import Ladder
 
 _MATES_AGAIN = 0.13  # in expectation, which leaves room below the promised 15%
+MOST_MATES_AGAIN = 0.137
 _MOST_EXTRA_PADDING = 0.10  # a set of a few batches cannot be mixed at any sensible price
 
 
@@ -22,7 +23,7 @@ def mixing_reach(ladder: Ladder, cut: Callable[[Ints], tuple[Ints, Ints]]) -> In
     def outcome(reach: Ints) -> tuple[float, float]:
         bounds, batch_reach = cut(reach)
         padded = np.sum(np.diff(bounds) * ladder.cost[reach[ladder.rung_of(bounds)]])
-        return _expected_mates_again(ladder, bounds, batch_reach), float(padded)
+        return expected_mates_again(ladder, bounds, batch_reach), float(padded)
 
     best = np.arange(len(ladder.stops))
     least, tight = outcome(best)
@@ -48,7 +49,8 @@ def _reach_at_price(ladder: Ladder, price: float) -> Ints:
     allowance = price * np.median(ladder.cost / size) * size**2
 
     def affordable(upper: Ints) -> Bools:
-        return (ladder.stops[upper] - ladder.stops + size) * (ladder.cost[upper] - ladder.cost) <= allowance
+        window = ladder.stops[upper] - ladder.stops + size[upper]
+        return window * (ladder.cost[upper] - ladder.cost) <= allowance[upper]
 
     return np.maximum.accumulate(_highest(ladder, np.arange(len(size)), affordable))
 
@@ -87,7 +89,7 @@ def _highest(ladder: Ladder, low: Ints, allowed: Callable[[Ints], Bools]) -> Int
     return low
 
 
-def _expected_mates_again(ladder: Ladder, bounds: Ints, reach: Ints) -> float:
+def expected_mates_again(ladder: Ladder, bounds: Ints, reach: Ints) -> float:
     sizes, starts = np.diff(bounds), run_starts(reach)
     ends = ladder.stops[reach[starts]]
     slots = np.add.reduceat(sizes, starts).astype(np.float64)

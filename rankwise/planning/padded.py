@@ -1,15 +1,18 @@
 """Padded batches: their sizes are cut once, and their members are drawn anew each epoch."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from rankwise.planning.arrays import Floats, Ints
 from rankwise.planning.batches import Batches
-from rankwise.planning.evening import even_bounds
+from rankwise.planning.evening import bounds_by_rung, even_bounds
 from rankwise.planning.ladder import build_ladder
-from rankwise.planning.mixing import draw_members, free_reach, mixing_reach
+from rankwise.planning.mixing import MOST_MATES_AGAIN, draw_members, expected_mates_again, free_reach, mixing_reach
 from rankwise.planning.options import FixedShapes, PlanOptions
+
+_FEW_LENGTHS = 64
 
 
 class PaddedLayout:
@@ -32,12 +35,32 @@ class PaddedLayout:
                 reach = free_reach(ladder, np.diff(bounds), reach, replicas)
             return bounds, reach
 
-        reach = mixing_reach(ladder, cut) if mix and automatic else np.arange(len(ladder.stops))
         # Per-rank order swaps batches of one cost, so there the whole epoch shares the spare room.
         tails = (32 if synced else len(lengths), 2, 1) if automatic else (1,)
+        reach = mixing_reach(ladder, cut) if mix and automatic else np.arange(len(ladder.stops))
         self._bounds, self._reach = cut(reach, tails)
+        # The search leaves evening out aside, which is quicker and seldom changes the mixing.
+        if mix and automatic and expected_mates_again(ladder, self._bounds, self._reach) > MOST_MATES_AGAIN:
+            self._bounds, self._reach = cut(mixing_reach(ladder, partial(cut, tails=tails)), tails)
+        if synced and len(ladder.stops) <= _FEW_LENGTHS:
+            self._try_by_rung(replicas, mix)
         self._sizes = np.diff(self._bounds)
         self.count = len(self._sizes)
+
+    def _try_by_rung(self, replicas: int, mix: bool) -> None:
+        """With only a few distinct lengths, all padding is in the batches that straddle two of them."""
+        ladder = self._ladder
+
+        def paid(bounds: Ints, reach: Ints) -> float:
+            return float((np.diff(bounds) * ladder.cost[reach]).reshape(-1, replicas).max(axis=1).sum())
+
+        bounds = bounds_by_rung(ladder, replicas)
+        reach = ladder.rung_of(bounds)
+        if len(reach) % replicas or len(self._reach) % replicas or len(reach) > len(self._reach) * 1.003:
+            return
+        mixed = not mix or expected_mates_again(ladder, bounds, reach) <= MOST_MATES_AGAIN
+        if mixed and paid(bounds, reach) < paid(self._bounds, self._reach):
+            self._bounds, self._reach = bounds, reach
 
     def draw(self, rng: np.random.Generator | None) -> Batches:
         ladder, reach = self._ladder, self._reach

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from rankwise.planning.arrays import Bools, Ints, ascending, run_starts
 from rankwise.planning.seeds import rank_stream
@@ -61,16 +63,15 @@ class EpochPlan:
         sizes = self.bounds[ids + 1] - starts
         # Batches of one size make one matrix, so that shuffling inside them takes no loop over batches.
         by_size = ascending(sizes)
-        block_of, row_of = np.empty_like(ids), np.empty_like(ids)
-        blocks: list[Ints] = []
+        block_of = np.empty_like(ids)
+        blocks: list[Iterator[list[int]]] = []
         for steps in np.split(by_size, run_starts(sizes[by_size])[1:]) if len(ids) else []:
-            block = self.members[starts[steps, None] + np.arange(sizes[steps[0]])].astype(np.intp)
-            block_of[steps], row_of[steps] = len(blocks), np.arange(len(steps))
-            blocks.append(block if rng is None else rng.permuted(block, axis=1, out=block))
-        for first in range(start, len(ids), 65536):
-            part = slice(first, first + 65536)
-            for block_id, row in zip(block_of[part].tolist(), row_of[part].tolist(), strict=True):
-                yield blocks[block_id][row].tolist()
+            block = sliding_window_view(self.members, sizes[steps[0]])[starts[steps]].astype(np.intp)
+            if rng is not None:
+                rng.permuted(block, axis=1, out=block)
+            block_of[steps] = len(blocks)
+            blocks.append(_rows_of(block[np.searchsorted(steps, start) :]))
+        return map(next, map(blocks.__getitem__, block_of[start:].tolist()))
 
     def labels(self, examples: int, by_step: bool = False) -> Ints:
         """Each example's batch, or its step, for `mates_again`."""
@@ -99,3 +100,8 @@ class EpochPlan:
         rng = rank_stream(self.seed, rank, self.epoch)
         ids[self._steps_by_tier] = ids[ascending(self.tiers + rng.random(len(ids)) / 2)]
         return ids, rng
+
+
+def _rows_of(block: Ints) -> Iterator[list[int]]:
+    """Made into lists a few at a time, as Python's integers take several times the memory."""
+    return chain.from_iterable(block[first : first + 16].tolist() for first in range(0, len(block), 16))
