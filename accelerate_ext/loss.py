@@ -37,7 +37,7 @@ class TokenMeanLoss:
         loaders = accelerator.gradient_state.dataloader_references
         filler = is_filler([loader.step for loader in loaders if isinstance(loader, PreparedLoader)])
         self._weights.announce(self._count(batch), filler, accelerator.sync_gradients)
-        self._weights.weigh(loss, divided_by=accelerator.gradient_accumulation_steps)
+        self._weights.weigh(loss, divided_by=accelerator.gradient_accumulation_steps, just_announced=True)
         accelerator.backward(loss, **options)
         self._weights.finish(optimizers)
         self._steps_at_close = optimizer_steps(accelerator) if accelerator.sync_gradients else None

@@ -87,7 +87,7 @@ class Rows:
 
 
 def count_rows(examples: list) -> dict:
-    return {"rows": len(examples)}
+    return {"rows": len(examples), "input_ids": examples[0]["input_ids"]}  # it skips batches without these
 
 
 def speed() -> None:

@@ -50,9 +50,7 @@ def _rank_main(function, args, variables, folder, init):
     try:
         if init:
             store = dist.FileStore(f"{folder}/store", world)
-            dist.init_process_group(
-                "gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=90)
-            )
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=90))
         result = function(*args)
         if world > 1 and dist.is_initialized():
             assert dist.get_world_size() == world
@@ -97,9 +95,7 @@ def run_ranks(function, world, *args, init=True, nodes=1, timeout=120):
                     process.kill()
                     process.join()
         paths = [Path(folder, f"{rank}.result") for rank in range(world)]
-        outcomes = [
-            pickle.loads(path.read_bytes()) if path.exists() else (False, "hung or died") for path in paths
-        ]
+        outcomes = [pickle.loads(path.read_bytes()) if path.exists() else (False, "hung or died") for path in paths]
     failures = [f"rank {rank}: {value}" for rank, (ok, value) in enumerate(outcomes) if not ok]
     assert not failures, "\n".join(failures)
     return [value for _, value in outcomes]

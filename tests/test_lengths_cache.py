@@ -112,11 +112,11 @@ def test_bad_input_names_the_example_or_the_fix(dataset, length, message):
 
 def test_an_equal_dataset_is_read_from_the_cache(cached, capsys):
     assert cached(Texts(TEXTS), count_words) == WORDS
-    assert "100/100" in capsys.readouterr().err
+    assert "100/100" in capsys.readouterr().out
     again = Texts([" ".join(text.split()) for text in TEXTS])
     again.rank = 3  # nothing reads it
     assert cached(again, count_words) == WORDS
-    assert capsys.readouterr().err == ""
+    assert capsys.readouterr().out == ""
 
 
 def test_any_change_to_the_data_or_the_code_is_noticed(cached, monkeypatch):
@@ -268,7 +268,7 @@ def call_on_rank(corpus, folder):
     # Rank 0 comes late, so that it shows the progress of another rank's work.
     while os.environ["RANK"] == "0" and not (folder / "log").exists():
         time.sleep(0.01)
-    with contextlib.redirect_stderr(io.StringIO()) as shown:
+    with contextlib.redirect_stdout(io.StringIO()) as shown:
         dataset = Files(corpus, str(folder / "log"))
         lengths = compute_lengths(dataset, slowly, cache=folder / "cache", key=corpus, num_workers=1)
     return lengths.tolist(), shown.getvalue().count("100/100"), Fingerprint(*with_tokenizer(1)).digest

@@ -3,7 +3,6 @@ import io
 import os
 import pty
 import re
-import sys
 import time
 
 import pytest
@@ -118,10 +117,11 @@ def test_the_rate_is_of_real_tokens_on_all_ranks():
 
 def test_a_terminal_gets_a_bar():
     reader, writer = pty.openpty()
-    termios = pytest.importorskip("termios")
-    termios.tcsetwinsize(writer, (24, 120)) if sys.version_info >= (3, 11) else None
     with open(writer, "w") as terminal, contextlib.redirect_stdout(terminal):
         assert list(progress(range(3), "{Fit}")) == [0, 1, 2]
-        shown = os.read(reader, 10_000).decode()
+        print("end", flush=True)
+        shown = ""
+        while "end" not in shown:
+            shown += os.read(reader, 10_000).decode()
     os.close(reader)
     assert re.search(r"\r\{Fit\}: +33%\|.*\| 1/3, ", shown)

@@ -43,9 +43,7 @@ def plain(value: Any) -> Any:
 
 def data_figures(manifests: Sequence[Manifest], lengths: Floats, options: PlanOptions) -> Figures:
     shares = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
-    spread = dict(
-        zip(shares, np.percentile(lengths, list(shares.values()), axis=0, method="nearest"), strict=True)
-    )
+    spread = dict(zip(shares, np.percentile(lengths, list(shares.values()), axis=0, method="nearest"), strict=True))
     return {
         "files": [
             {"path": one.path, "examples": len(one.lengths), "columns": one.columns, "units": one.units}

@@ -38,9 +38,7 @@ def draw(path: str, figures: Figures, lengths: Floats, epoch: Epoch) -> None:
     files = figures["files"]
     name = Path(files[0]["path"]).name[:60] + (f" and {len(files) - 1} more" if len(files) > 1 else "")
     title = f"{name}: {counted(len(lengths), 'example')}, budget {number(figures['max_tokens'])}"
-    figure.suptitle(
-        printable(f"{title}, {counted(figures['ranks'], 'rank')}"), parse_math=False, usetex=False
-    )
+    figure.suptitle(printable(f"{title}, {counted(figures['ranks'], 'rank')}"), parse_math=False, usetex=False)
 
     (_histogram if lengths.ndim == 1 else _both_sides)(axes["lengths"], lengths, epoch)
     for side, label in enumerate([axes["lengths"].set_xlabel, axes["lengths"].set_ylabel][: lengths.ndim]):
@@ -51,9 +49,7 @@ def draw(path: str, figures: Figures, lengths: Floats, epoch: Epoch) -> None:
     _costs(axes["ours"], "rankwise", epoch.ours, budget, top)
     _costs(axes["stock"], "stock", epoch.stock, budget, top)
     axes["ours"].set_ylabel("cost of a batch")
-    figure.legend(
-        *axes["ours"].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
-    )
+    figure.legend(*axes["ours"].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     for one in axes.values():
         one.spines[["top", "right"]].set_visible(False)
     with warnings.catch_warnings():
@@ -113,16 +109,12 @@ def _both_sides(axes: Any, lengths: Floats, epoch: Epoch) -> None:
 def _costs(axes: Any, name: str, usage: Usage, budget: float, top: float) -> None:
     padded, real = usage.padded[:_MOST_STEPS], usage.real[:_MOST_STEPS]
     steps = np.arange(len(padded) + 1) + 0.5
-    axes.stairs(
-        real.mean(axis=1), steps, fill=True, color=_BLUE, alpha=0.35, label="real length, mean of ranks"
-    )
+    axes.stairs(real.mean(axis=1), steps, fill=True, color=_BLUE, alpha=0.35, label="real length, mean of ranks")
     # With many ranks, an even spread from each step's cheapest to its costliest stands for all.
     picked = np.unique(np.linspace(0, padded.shape[1] - 1, _MOST_RANKS).astype(int))
     costs = np.sort(padded, axis=1)[:, picked]
     at = np.repeat(steps[:-1] + 0.5, len(picked))
-    axes.plot(
-        at, costs.ravel(), ".", color=_ORANGE, ms=4, alpha=0.7, label="each rank's cost, padding counted"
-    )
+    axes.plot(at, costs.ravel(), ".", color=_ORANGE, ms=4, alpha=0.7, label="each rank's cost, padding counted")
     axes.axhline(budget, color=_GREY, lw=0.8, ls="--", label="budget")
     axes.set_title(f"{name}: {counted(len(usage.padded), 'step')}, {abs(usage.waste):.1%} waste")
     axes.set_xlabel("step" + (f" (first {len(padded)})" if len(padded) < len(usage.padded) else ""))

@@ -37,9 +37,7 @@ def render(figures: Figures, oversize: str) -> str:
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
-    ]
+    return ["   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
 
 
 def _files(figures: Figures) -> list[str]:
@@ -120,9 +118,7 @@ def _notes(figures: Figures, oversize: str) -> list[str]:
             fate = "left out" if oversize == "drop" else "batched alone, over the budget"
             notes.append(f"{counted(one['over_budget'], 'example')} too long and {fate}.")
         if one.get("fillers"):
-            notes.append(
-                f"too few batches for the ranks; {counted(one['fillers'], 'filler')} of one example added."
-            )
+            notes.append(f"too few batches for the ranks; {counted(one['fillers'], 'filler')} of one example added.")
         lines += [f"Budget {number(one['max_tokens'])}: {note}" for note in notes]
     return lines
 

@@ -10,9 +10,7 @@ from rankwise.planning.cost import size_limits
 def stock_usage(lengths: Floats, options: PlanOptions, ranks: int, seed: int) -> Usage:
     """Shuffled padded batches of the largest size that is safe for the budget."""
     size = int(size_limits(lengths.max(axis=0, keepdims=True), options)[0])
-    order = (
-        np.random.default_rng(seed).permutation(len(lengths)) if options.shuffle else np.arange(len(lengths))
-    )
+    order = np.random.default_rng(seed).permutation(len(lengths)) if options.shuffle else np.arange(len(lengths))
     # The sampler repeats its first examples until the ranks have as many each, and deals them in turn.
     dealt = np.resize(order, (-(-len(order) // ranks), ranks))
     starts = np.arange(0, len(dealt), size)

@@ -1,7 +1,7 @@
 """Stops a framework from sharding or driving our objects without its adapter.
 
 Neither framework has a hook for this, and both go wrong silently, so we look at who is calling.
-tests/test_guards.py fails when a release moves these modules.
+tests/lightning/test_internals.py fails when a release moves these modules.
 """
 
 import sys

@@ -1,8 +1,6 @@
 """Compute a dataset's lengths once, and share them between ranks and runs through a folder."""
 
 import os
-import shutil
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,20 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 from filelock import FileLock, Timeout
-from tqdm import tqdm
 
 from rankwise.loading.lengths_fingerprint import Fingerprint, file_stamp
 from rankwise.loading.lengths_workers import default_workers, join_chunks, measure
+from rankwise.progress import Bar, speaks
 
 Key = str | int | os.PathLike[str]
 Report = Callable[[int], None]
 
 _SPOT_CHECKS = 32
 _POLL_SECONDS = 0.2
-_PLAIN_LINE_SECONDS = 30
-_OTHER_RANK_VARIABLES = ("LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
 def compute_lengths(
@@ -123,9 +118,7 @@ def _stamps(key: Key | Sequence[Key] | None, cache: Path) -> object:
         if Path(parent) == cache:
             names = [name for name in names if not name.startswith(_Entry.PREFIX)]
         if names:
-            digests.append(
-                Fingerprint([file_stamp(os.path.join(parent, name)) for name in sorted(names)]).digest
-            )
+            digests.append(Fingerprint([file_stamp(os.path.join(parent, name)) for name in sorted(names)]).digest)
     return sorted(digests)
 
 
@@ -187,42 +180,10 @@ class _Entry:
             lock.release()
 
 
-def _is_first_rank() -> bool:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank() == 0
-    names = ("RANK",) if "RANK" in os.environ else _OTHER_RANK_VARIABLES
-    return all(os.environ.get(name, "0") == "0" for name in names)
-
-
 @contextmanager
 def _progress(total: int) -> Iterator[Report]:
-    """Show a bar on a terminal and a few plain lines elsewhere, from the first report on."""
-    bar = None
-    started = printed = time.monotonic()
-    reported, speaks = False, _is_first_rank()
-
-    def show(done: int) -> None:
-        nonlocal bar, printed, reported
-        reported, now = True, time.monotonic()
-        if speaks and sys.stderr.isatty():
-            if bar is None:
-                width = shutil.get_terminal_size().columns or 80  # some launchers' terminals have no size
-                bar = tqdm(desc="Lengths", total=total, unit=" examples", ncols=width, nrows=24)
-            bar.update(done - bar.n)
-        elif speaks and done < total and now - printed > _PLAIN_LINE_SECONDS:
-            printed = now
-            print_line(done)
-
-    def print_line(done: int) -> None:
-        line = tqdm.format_meter(done, total, time.monotonic() - started, 0, "Lengths", unit=" examples")
-        print(line, file=sys.stderr, flush=True)
-
-    try:
-        yield show
-        if bar is not None:
-            show(total)
-        elif reported and speaks:
-            print_line(total)
-    finally:
-        if bar is not None:
-            bar.close()
+    """Shows nothing where the lengths come from the cache."""
+    with Bar("Lengths", total, step_name="examples", shown=speaks()) as bar:
+        yield lambda done: bar.update(steps=done - bar.figures.count)
+        if bar.figures.taken:  # another rank may have done the last of them
+            bar.update(steps=total - bar.figures.count)

@@ -199,9 +199,7 @@ class Fingerprint:
         libraries = [base for base in kind.__mro__ if _is_library(base.__module__)]
         known = [base for base in libraries if _SELF_CONTAINED.match(base.__module__)]
         stateless = (object, torch.utils.data.Dataset, *torch.utils.data.Dataset.__bases__)
-        if not dataclasses.is_dataclass(kind) and all(
-            one in stateless or one.__module__ == "abc" for one in known
-        ):
+        if not dataclasses.is_dataclass(kind) and all(one in stateless or one.__module__ == "abc" for one in known):
             # Only what the code names, or `self.tokenizer` would bring in the trainer and its rank.
             if kind in libraries:
                 self._add({name: one for name, one in state.items() if type(one) in _PLAIN})
@@ -212,16 +210,12 @@ class Fingerprint:
         if kind not in libraries and all(base in stateless for base in known):
             return None
         try:
-            recipe = (
-                value.__reduce_ex__(4) if not isinstance(value, re.Pattern) else (value.pattern, value.flags)
-            )
+            recipe = value.__reduce_ex__(4) if not isinstance(value, re.Pattern) else (value.pattern, value.flags)
         except Exception:  # each library has its own way to refuse
             self.unseen[f"a {kind.__name__} object"] = None
         else:
             self._add(
-                recipe
-                if isinstance(recipe, str)
-                else [*recipe[1:3], *(list(part or ()) for part in recipe[3:5])]
+                recipe if isinstance(recipe, str) else [*recipe[1:3], *(list(part or ()) for part in recipe[3:5])]
             )
             self._add(recipe[0])
 
@@ -275,8 +269,6 @@ def _attributes(value: object) -> dict[str, object]:
 
 
 def _globals_read(code: types.CodeType) -> list[str]:
-    names = [
-        step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    ]
+    names = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     inner = [one for one in code.co_consts if isinstance(one, types.CodeType)]
     return names + [name for one in inner for name in _globals_read(one)]

@@ -23,9 +23,7 @@ def default_workers(sharing: int = 1) -> int:
     return max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // sharing))
 
 
-def measure(
-    dataset: Any, length: Callable[[Any], Any], indices: Sequence[int], workers: int
-) -> Iterator[np.ndarray]:
+def measure(dataset: Any, length: Callable[[Any], Any], indices: Sequence[int], workers: int) -> Iterator[np.ndarray]:
     """Yield the lengths of `indices` in order, a chunk at a time."""
     size = max(1, min(_LARGEST_CHUNK, len(indices) // (32 * max(workers, 1))))
     chunks = _Chunks(dataset, length, indices, size)
@@ -70,9 +68,7 @@ class _Chunks(Dataset[np.ndarray]):
             return value
         is_pair = isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
         sides = [side.item() if _is_scalar(side) else side for side in (value if is_pair else [value])]
-        if len(sides) != 1 + is_pair or not all(
-            type(one) in (int, float) and 0 <= one < np.inf for one in sides
-        ):
+        if len(sides) != 1 + is_pair or not all(type(one) in (int, float) and 0 <= one < np.inf for one in sides):
             raise ValueError(
                 f"`length` returned {reprlib.repr(value)} for example {index}, which no budget can count. "
                 "Return a number that is 0 or more, or a pair of them."

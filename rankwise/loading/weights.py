@@ -80,11 +80,13 @@ class LossWeights:
                 dist.all_reduce(first)
             self._follow(first)
 
-    def weigh(self, loss: torch.Tensor, divided_by: int) -> None:
+    def weigh(self, loss: torch.Tensor, divided_by: int, just_announced: bool = False) -> None:
         """Scales the gradient of `loss`, not its value. The framework divides it by `divided_by`."""
+        # With no forward pass to hide the collective behind, rescaling after backward is cheaper than waiting.
+        overlap = just_announced and self._work is not None and self._reference is not None
         if not self._weighed:
             self._weighed, self._sum, self.batches = True, self._sum + self._count, self.batches + 1
-        if self._total is not None and self.batches == 1:
+        if self._total is not None and self.batches == 1 and not overlap:
             weight = self._count * self._inverse_mean() * divided_by
         else:
             weight, self._rescale = self._count / self._reference * divided_by, True

@@ -22,9 +22,7 @@ def read_npy(file: BinaryIO, wanted: Sequence[str]) -> Manifest:
     except (ValueError, MemoryError, SyntaxError, TokenError) as error:
         raise ManifestError(f"cannot be read as .npy ({error}). Save an array of numbers again.") from None
     if values.dtype.kind not in "iuf" or values.ndim not in (1, 2):
-        raise ManifestError(
-            f"holds {values.dtype} of shape {values.shape}. Save numbers of shape (n,) or (n, 2)."
-        )
+        raise ManifestError(f"holds {values.dtype} of shape {values.shape}. Save numbers of shape (n,) or (n, 2).")
     if not values.size:
         raise no_examples()
     values = values.reshape(len(values), -1)

@@ -41,9 +41,7 @@ def read_blocks(
     return collector.finish()
 
 
-def table_block(
-    block: str, delimiter: str, width: int, positions: Sequence[int], mark: str | None
-) -> Columns:
+def table_block(block: str, delimiter: str, width: int, positions: Sequence[int], mark: str | None) -> Columns:
     """Read `positions` of rows that have `width` fields; with no decimal `mark`, whole numbers only."""
     import pyarrow as pa
     from pyarrow import csv

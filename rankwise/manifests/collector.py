@@ -32,8 +32,7 @@ def bad_length(name: str, cell: object, place: str) -> ManifestError:
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         return ManifestError(f"column {quote(name)} has no value. {_NO_SKIPPING}", place)
     return ManifestError(
-        f"column {quote(name)} holds {quote(cell)}, which is not a length (a number, 0 or more). "
-        + _NO_SKIPPING,
+        f"column {quote(name)} holds {quote(cell)}, which is not a length (a number, 0 or more). " + _NO_SKIPPING,
         place,
     )
 

@@ -85,9 +85,7 @@ def _named_header(rows: list[Row], wanted: Sequence[str], delimiter: str) -> int
             if found is not None or (below and _numbers_at(cells) == _numbers_at(below[0]) == usual):
                 break
             continue
-        if (len(cells) == 1) != (delimiter == ONE_COLUMN) or (
-            len(cells) == 1 and re.search("[\t;,]", cells[0])
-        ):
+        if (len(cells) == 1) != (delimiter == ONE_COLUMN) or (len(cells) == 1 and re.search("[\t;,]", cells[0])):
             continue
         widths = Counter(map(len, below))
         if widths and widths.most_common(1)[0][0] > len(row.padded):

@@ -43,9 +43,7 @@ def read_lengths(path_or_paths: PathLike | Iterable[PathLike], column: Column = 
     return join([read_manifest(path, column) for path in paths])
 
 
-def read_manifest(
-    path: PathLike, column: Column = None, on_read: Callable[[int], object] | None = None
-) -> Manifest:
+def read_manifest(path: PathLike, column: Column = None, on_read: Callable[[int], object] | None = None) -> Manifest:
     """Read one file. `on_read` is told how many more of its bytes have been passed."""
     named = [] if column is None else [column] if isinstance(column, (str, int)) else column
     wanted = [str(name) for name in named]

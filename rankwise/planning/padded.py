@@ -31,7 +31,7 @@ class PaddedLayout:
         def cut(reach: Ints, tails: Sequence[int] = ()) -> tuple[Ints, Ints]:
             bounds = even_bounds(ladder.reaching(reach), replicas, synced, tails)
             reach = reach[ladder.rung_of(bounds)]
-            if mix and synced and replicas > 1:
+            if options.shuffle and synced and replicas > 1:
                 reach = free_reach(ladder, np.diff(bounds), reach, replicas)
             return bounds, reach
 
@@ -39,9 +39,11 @@ class PaddedLayout:
         tails = (32 if synced else len(lengths), 2, 1) if automatic else (1,)
         reach = mixing_reach(ladder, cut) if mix and automatic else np.arange(len(ladder.stops))
         self._bounds, self._reach = cut(reach, tails)
-        # The search leaves evening out aside, which is quicker and seldom changes the mixing.
-        if mix and automatic and expected_mates_again(ladder, self._bounds, self._reach) > MOST_MATES_AGAIN:
-            self._bounds, self._reach = cut(mixing_reach(ladder, partial(cut, tails=tails)), tails)
+        # The search leaves evening out aside, which is quicker and seldom undoes the mixing.
+        if mix and automatic:
+            searched, final = (expected_mates_again(ladder, *way) for way in (cut(reach), (self._bounds, self._reach)))
+            if searched <= MOST_MATES_AGAIN < final:
+                self._bounds, self._reach = cut(mixing_reach(ladder, partial(cut, tails=tails)), tails)
         if synced and len(ladder.stops) <= _FEW_LENGTHS:
             self._try_by_rung(replicas, mix)
         self._sizes = np.diff(self._bounds)

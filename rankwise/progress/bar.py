@@ -1,5 +1,6 @@
 """A tqdm bar on a terminal, and plain lines anywhere else."""
 
+import shutil
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -10,7 +11,8 @@ from tqdm import tqdm
 from rankwise.progress.figures import Figures, plain
 
 _REDRAW_SECONDS = 0.2
-_WITH_TOTAL = "{desc}: {percentage:3.0f}%|{bar}| {unit}"
+# Our text goes in as the unit, which tqdm prints as it is.
+_WITH_TOTAL, _WITHOUT_TOTAL = "{desc}: {percentage:3.0f}%|{bar}| {unit}", "{desc}: {unit}"
 
 
 class Bar:
@@ -55,7 +57,7 @@ class Bar:
         )
         for real, padded in usages:
             figures.real, figures.padded = figures.real + real, figures.padded + padded
-        if now >= self._due and (self._terminal or figures.count != figures.total):
+        if steps and now >= self._due and (self._terminal or figures.count != figures.total):
             self._draw(finished=False)
             self._due = now + self._pause
             if not self._terminal:
@@ -82,21 +84,14 @@ class Bar:
         if not self._terminal:
             print(f"{self.description}: {text}", flush=True)
             return
-        # The text goes in as the unit, which tqdm prints as it is.
-        form = _WITH_TOTAL if figures.total else "{desc}: {unit}"
         if self._tqdm is None:
-            self._tqdm = _Tqdm(
-                desc=self.description, total=figures.total, initial=figures.count, unit=text, bar_format=form,
-                file=sys.stdout, dynamic_ncols=True, leave=not self._minor,
-            )  # fmt: skip
-            return
-        self._tqdm.n, self._tqdm.total, self._tqdm.unit, self._tqdm.bar_format = (
-            figures.count,
-            figures.total,
-            text,
-            form,
-        )
-        self._tqdm.refresh()
+            # It draws nothing until told what, nor on a terminal with no size, as under some launchers.
+            self._tqdm = _Tqdm(file=sys.stdout, leave=not self._minor, bar_format="{unit}", unit="", nrows=24)
+        shown = self._tqdm
+        shown.desc, shown.n, shown.total, shown.unit = self.description, figures.count, figures.total, text
+        shown.bar_format = _WITH_TOTAL if figures.total else _WITHOUT_TOTAL
+        shown.ncols = (shutil.get_terminal_size().columns or 80) - 1
+        shown.refresh()
 
 
 class _Tqdm(tqdm):

@@ -19,7 +19,9 @@ class Figures:
     step_name: str = "steps"
 
     def position(self) -> str:
-        return f"{self.step_name.removesuffix('s')} {self.count}" if self.total is None else f"{self.count}/{self.total}"
+        return (
+            f"{self.step_name.removesuffix('s')} {self.count}" if self.total is None else f"{self.count}/{self.total}"
+        )
 
     def details(self, metrics: Mapping[str, Any], finished: bool) -> list[str]:
         parts = []

@@ -71,9 +71,7 @@ def test_stock_is_what_torchs_sampler_does(figures, count, ranks):
     lengths = LENGTHS[:count]
     np.save("b.npy", lengths)
     samplers = [DistributedSampler(lengths, ranks, rank, shuffle=False) for rank in range(ranks)]
-    steps = list(
-        zip(*(BatchSampler(one, int(1000 // lengths.max()), False) for one in samplers), strict=True)
-    )
+    steps = list(zip(*(BatchSampler(one, int(1000 // lengths.max()), False) for one in samplers), strict=True))
     paid = ranks * sum(max(len(batch) * lengths[batch].max() for batch in step) for step in steps)
     stock = figures(f"b.npy --max-tokens 1000 --ranks {ranks} --no-shuffle")["stock"]
     assert (stock["steps"], stock["waste"]) == (len(steps), pytest.approx(1 - lengths.sum() / paid))

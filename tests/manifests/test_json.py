@@ -25,9 +25,7 @@ FORMS = {
     "strings": lines({"duration": str(value)} for value in SECONDS),
     "some strings": lines({"duration": value if at % 7 else str(value)} for at, value in enumerate(SECONDS)),
     "changing case": lines({"duration" if at % 7 else "Duration": value} for at, value in enumerate(SECONDS)),
-    "other fields change type": lines(
-        {"duration": n, "x": [n] if n == 12 else float("nan")} for n in SECONDS
-    ),
+    "other fields change type": lines({"duration": n, "x": [n] if n == 12 else float("nan")} for n in SECONDS),
     "nested durations too": lines({"features": {"duration": 1}, "duration": value} for value in SECONDS),
     "nested only": lines({"audio": {"duration": value}} for value in SECONDS),
     "mixed cuts": lines(mixed_cut(value) if value > 4 else {"duration": value} for value in SECONDS),

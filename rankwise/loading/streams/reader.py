@@ -20,6 +20,17 @@ from rankwise.planning.arrays import Floats, Ints
 from rankwise.planning.seeds import shared_stream
 from rankwise.progress import Bar, speaks
 
+_NUMPY_TYPES = (
+    torch.int64,
+    torch.float32,
+    torch.int32,
+    torch.float16,
+    torch.int16,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+)
+
 
 class Cursor(NamedTuple):
     """How far one worker has read, and the dataset's own state there if it has one."""
@@ -66,9 +77,12 @@ def is_stateful(dataset: Any) -> bool:
 
 class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.untyped_storage().nbytes() > value.nbytes:
-            return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # not all that it is a view of
-        return NotImplemented
+        """Sends a tensor's own elements, not all that it is a view of; through numpy is several times quicker."""
+        if type(value) is not torch.Tensor or value.layout != torch.strided or not value.is_cpu:
+            return NotImplemented
+        if value.dtype in _NUMPY_TYPES and not value.requires_grad:
+            return torch.from_numpy, (value.numpy(force=True),)
+        return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 def pack(value: Any) -> bytes:

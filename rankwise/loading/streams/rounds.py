@@ -34,16 +34,16 @@ class Round:
         return self.epoch << 32 | self.number
 
 
-def planner_for(lengths: Floats, options: PlanOptions, replicas: int, done: Bools | None, mix: bool) -> Planner:
+def planner_for(lengths: Floats, options: PlanOptions, replicas: int, done: Bools | None) -> Planner:
     """Unlike a dataset, a buffer may hold nothing, or nothing but examples to drop."""
     if options.oversize == "drop" and len(lengths):
         done = over_budget(lengths, options) | (False if done is None else done)
         options = replace(options, oversize="alone")
-    return Planner(lengths, options, replicas, done, mix)
+    return Planner(lengths, options, replicas, done, mix=False)  # a stream brings its own new batch-mates
 
 
 def fewest_batches(lengths: Floats, options: PlanOptions, done: Bools | None = None) -> int:
-    return planner_for(lengths, options, 1, done, mix=False).steps
+    return planner_for(lengths, options, 1, done).steps
 
 
 class CommonRound(PlannedSteps):
@@ -55,7 +55,7 @@ class CommonRound(PlannedSteps):
         self.round = round
 
     def _planned(self, round: Round, skipped: Bools | None) -> EpochPlan:
-        planner = planner_for(round.reports[0].lengths, round.options, round.share.replicas, skipped, skipped is None)
+        planner = planner_for(round.reports[0].lengths, round.options, round.share.replicas, skipped)
         return planner.plan(round.share.seed, round.key)
 
     def own_batches(self) -> list[Batch]:
@@ -132,9 +132,11 @@ class SeparateRound:
     def _cut(self, rank: int) -> list[list[int]]:
         """A rank's batches, in the order by which they are matched with other ranks'."""
         round, lengths, done = self.round, self.round.reports[rank].lengths, ~self._open[rank]
-        planner = planner_for(lengths, round.options, self._steps, done, mix=False)
+        # The batches are planned as if for the ranks of one step, which cuts them to one cost.
+        options = replace(round.options, order="per_rank")
+        planner = planner_for(lengths, options, self._steps, done)
         if planner.steps > 1:  # packing is a search, which can miss with more bins what it found with fewer
-            planner = planner_for(lengths, round.options, 1, done, mix=False)
+            planner = planner_for(lengths, options, 1, done)
         plan = planner.plan(round.share.seed, round.key)
         batches = [plan.batch(batch_id).tolist() for batch_id in range(plan.fillers, plan.rows.size)]
         usage = self._measure(side_costs(lengths, round.options), batches)

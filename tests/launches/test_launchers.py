@@ -1,0 +1,62 @@
+import re
+
+import pytest
+import torch
+
+from tests.launches import audited_job
+from tests.launches.commands import ROOT, launch
+from tests.ranks import free_port, run_ranks
+
+
+def audit(folder="."):
+    found = torch.load(f"{folder}/audit.pt")
+    assert (found["world"], found["times"].unique().tolist()) == (2, [audited_job.EPOCHS])
+    return found["weights"]
+
+
+def _unbroken():
+    audited_job.main("ddp", 0)
+    torch.distributed.barrier()
+    return audit()
+
+
+def test_ranks_killed_under_torchrun_lose_nothing(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    output = launch(tmp_path, *torchrun, "--max-restarts=4", audited_job.__file__, "ddp", 2)
+    assert int(re.search(r"attempt (\d) ended", output)[1]) >= 2
+    assert torch.equal(audit(tmp_path), run_ranks(_unbroken, 2, init=False)[0])
+
+
+def test_ddp_spawn(tmp_path):
+    launch(tmp_path, audited_job.__file__, "ddp_spawn", 0)
+    assert audit(tmp_path).isfinite().all()
+
+
+def test_the_readme_example_under_lightnings_launcher(tmp_path):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    (tmp_path / "train.py").write_text(example)
+    output = launch(tmp_path, "train.py")
+    assert "Starting with 2 processes" in output
+    assert len(re.findall(r"Epoch 0: (\d+)/\1, ", output)) == 1
+
+
+def test_accelerate_launch(tmp_path):
+    job = ["--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    example = [ROOT / "examples/accelerate_text.py", "--examples=400", "--accumulate=2"]
+    output = launch(tmp_path, "-m", "accelerate.commands.launch", *job, *example, ACCELERATE_USE_CPU="true")
+    ((first, last),) = re.findall(r"Loss fell from (\S+) to (\S+) on 2 ranks", output)
+    assert float(last) < float(first)
+
+
+@pytest.mark.slow
+def test_the_demo_on_a_users_text(tmp_path):
+    (tmp_path / "own.txt").write_text("".join(f"{'to be or not ' * (1 + n * n % 23)}\n\n" for n in range(300)))
+    output = launch(tmp_path, "-m", "rankwise", "demo", "--text=own.txt", "--max-tokens=256", "--epochs=1")
+    first, last = re.search(r"300 texts .* on 2 cpu ranks\nLoss fell from (\S+) to (\S+)\nReal tokens", output).groups()
+    assert float(last) < float(first) / 2
+
+
+@pytest.mark.slow
+def test_the_speech_example(tmp_path):
+    output = launch(tmp_path, ROOT / "examples/speech_stream.py")
+    assert float(re.search(r"Word error rate: (\S+)%", output)[1]) < 50
