@@ -2,13 +2,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHON ?= python3
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-slow test-gpu lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/rankwise demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -m slow $(ARGS)
 
 test-gpu: $(VENV)/.test
 	$(BIN)/pytest -m gpu -rs $(ARGS)

@@ -14,7 +14,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--lengths", type=Path, metavar="FOLDER", help=".npy files to use beside the made-up sets")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where to draw waste against mates again")
-    parser.add_argument("--huge", action="store_true", help="also plan 100M lengths, which takes 7 GB")
+    parser.add_argument("--huge", action="store_true", help="also plan 100M lengths, which takes 3 GB")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts {sorted(unknown)}; choose from {', '.join(PARTS)}")

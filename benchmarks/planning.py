@@ -39,7 +39,7 @@ def ours(lengths: object, ranks: int = 8, max_tokens: float = BUDGET, **options:
     )
 
 
-def run(huge: bool) -> None:
+def beside_peers() -> None:
     from lhotse import CutSet
     from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 
@@ -77,8 +77,12 @@ def run(huge: bool) -> None:
     for name, taken in times.items():
         memory = f"{peak_bytes(cases[name]) / len(lengths):.0f}" if name in cases else ""
         row(name, f"{taken:.3f}", f"{times['LengthGroupedSampler'] / taken:.2g}x", memory)
-    del cuts, slow
 
+
+def scale(huge: bool) -> None:
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
+    million = seconds(ours(long_tailed(10**6)))
     heading(
         "Scale, one rank of 8",
         "Lengths",
@@ -91,12 +95,17 @@ def run(huge: bool) -> None:
         lengths, runs = long_tailed(count), 5 if count < 10**8 else 1
         taken, peer = seconds(ours(lengths), runs), ""
         if count <= 10**7:
-            values = lengths.tolist()
+            values, size = lengths.tolist(), peers.safe_size(lengths, BUDGET)
             peer = f"{seconds(lambda: BatchSampler(LengthGroupedSampler(size, lengths=values), size, False), 1):.3f}"  # noqa: B023
         row(
             f"{count:,}",
             f"{taken:.3f}",
-            f"{taken / times['rankwise']:.2f}",
+            f"{taken / million:.2f}",
             peer,
             f"{peak_bytes(ours(lengths)) / count:.0f}",
         )
+
+
+def run(huge: bool) -> None:
+    beside_peers()
+    scale(huge)

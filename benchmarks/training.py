@@ -1,6 +1,5 @@
 """Real tokens a second when the demo's transformer trains on two CPU ranks."""
 
-import statistics
 import time
 
 import lightning as L
@@ -28,54 +27,71 @@ OURS = {
 }
 
 
-def through_lightning(loader: DataLoader) -> float:
-    ours = isinstance(loader, BucketLoader)
-    callbacks: list[L.Callback] = [lightning_ext.Bucketing(), lightning_ext.TokenMeanLoss(count_labels)] if ours else []
-    return fit(loader, callbacks, max_epochs=1, use_distributed_sampler=False).tokens_per_second
+class StepClock(L.Callback):
+    """When each step ended, its loading included, and this rank's real tokens in it."""
+
+    def __init__(self) -> None:
+        self.ends, self.tokens = [], []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx) -> None:
+        self.tick(batch)
+
+    def tick(self, batch: dict) -> None:
+        self.ends.append(time.perf_counter())
+        self.tokens.append(int(count_labels(batch)))
 
 
-def through_accelerate(loader: DataLoader) -> float:
-    accelerator, model = Accelerator(cpu=True), LanguageModel()
+def through_lightning(loader: DataLoader, clock: StepClock) -> None:
+    ours = [lightning_ext.Bucketing(), lightning_ext.TokenMeanLoss(count_labels)] * isinstance(loader, BucketLoader)
+    fit(loader, [*ours, clock], max_epochs=1, use_distributed_sampler=False)
+
+
+def through_accelerate(loader: DataLoader, clock: StepClock) -> None:
+    accelerator, model, token_mean = Accelerator(cpu=True), LanguageModel(), None
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
-    token_mean, tokens = None, []
     if isinstance(loader, BucketLoader):
         loader = accelerate_ext.prepare_loader(accelerator, loader)
         token_mean = accelerate_ext.TokenMeanLoss(accelerator, count=count_labels)
-    for step, batch in enumerate(loader):
-        if step == 1:
-            started = time.perf_counter()
+    for batch in loader:
         loss = model(batch)
         token_mean.backward(loss, batch) if token_mean else accelerator.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
-        tokens.append(count_labels(batch))
-    return float(accelerator.reduce(torch.stack(tokens)[1:].sum(), "sum")) / (time.perf_counter() - started)
+        clock.tick(batch)
 
 
 def _measure(texts: list[str], peer_shares: dict[str, peers.Shares]) -> dict:
     quieten()
-    data, rates = TokenDataset(texts), {}
-    for round in range(ROUNDS):  # interleaved, so that a slow spell of the machine falls on all alike
+    data, clocks = TokenDataset(texts), {}
+    for _ in range(ROUNDS):
         for framework in (through_lightning, through_accelerate):
-            for name, shares in peer_shares.items():
-                loader = DataLoader(data, batch_sampler=shares[dist.get_rank()], collate_fn=PadCollator())
-                rates.setdefault(name, {}).setdefault(framework.__name__, []).append(framework(loader))
-            for name, options in OURS.items():
-                loader = BucketLoader(
-                    data, data.lengths, max_tokens=BUDGET, collate_fn=PadCollator(), seed=round, **options
-                )
-                rates.setdefault(name, {}).setdefault(framework.__name__, []).append(framework(loader))
-    return rates
+            for name in (*peer_shares, *OURS):
+                if name in OURS:
+                    loader = BucketLoader(
+                        data, data.lengths, max_tokens=BUDGET, collate_fn=PadCollator(), seed=0, **OURS[name]
+                    )
+                else:
+                    loader = DataLoader(
+                        data, batch_sampler=peer_shares[name][dist.get_rank()], collate_fn=PadCollator()
+                    )
+                framework(loader, clock := StepClock())
+                clocks.setdefault(name, {}).setdefault(framework, []).append(clock)
+    return {name: [_rate(runs) for runs in both.values()] for name, both in clocks.items()}
+
+
+def _rate(runs: list[StepClock]) -> float:
+    """Every round has the same batches, and each step counts with its best time: the machine's speed drifts."""
+    dist.all_reduce(tokens := torch.tensor(sum(runs[0].tokens[1:])))
+    return int(tokens) / np.diff([run.ends for run in runs]).min(axis=0).sum()
 
 
 def run() -> None:
-    texts = standard_library_texts(10_000)
+    texts = standard_library_texts(7000)
     lengths = np.array(TokenDataset(texts).lengths)
     # The peers' batches are made beforehand, which leaves their samplers' own time out.
     shares = {"stock loader": [share[:150] for share in peers.stock(lengths, BUDGET, 2, 0)]}
     shares |= {f"Lhotse, {count} buckets": peers.lhotse(lengths, BUDGET, 2, 0, count) for count in (30, 50, 100)}
-    measured = on_ranks(2, _measure, texts, shares)[0]
-    rates = {name: np.array([statistics.median(runs) for runs in both.values()]) for name, both in measured.items()}
+    rates = {name: np.array(both) for name, both in on_ranks(2, _measure, texts, shares)[0].items()}
     lhotse = np.max([rate for name, rate in rates.items() if name.startswith("Lhotse")], axis=0)
     title = f"Training on {len(texts):,} functions, 2 ranks (Lightning / Accelerate)"
     heading(title, "Loader", "Real tokens a second", "Over stock", "Over Lhotse's best")

@@ -97,7 +97,7 @@ def weigh_logged_means(trainer: Any, examples: int | None, filler: bool) -> None
         left_out = filler and logged.is_tensor and logged.meta.on_epoch and "epoch" not in logged.meta.fx
         before = logged.value if left_out else None
         # Lightning averages the ranks' counts, which truncates them unless they are floats.
-        type(results).update_metrics(results, key, value, 0.0 if left_out else float(batch_size))
+        type(results).update_metrics(results, key, value, batch_size * (0.0 if left_out else 1.0))
         if left_out:
             logged.value = before
 

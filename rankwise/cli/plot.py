@@ -27,7 +27,7 @@ def check_plot(path: str) -> None:
     if not Path(path).parent.is_dir():
         raise ValueError(f"--plot {path}: there is no such folder. Make it, or name another.")
     if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot draws with matplotlib, which is missing. Run: pip install 'rankwise[plot]'")
+        raise ValueError("--plot draws with matplotlib, which is missing. Run: pip install matplotlib")
 
 
 def draw(path: str, figures: Figures, lengths: Floats, epoch: Epoch) -> None:

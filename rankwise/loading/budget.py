@@ -48,7 +48,7 @@ def find_max_tokens(
     def fits(budget: int) -> bool:
         nonlocal proven
         batches, cost = Planner(
-            lengths, replace(options, max_tokens=budget), loader.membership.ranks()[0]
+            lengths, replace(options, max_tokens=budget), loader.buckets.num_replicas
         ).worst_batches()
         try:
             # Twice, as the first step makes the optimizer's state and only later ones hold it throughout.

@@ -65,6 +65,14 @@ class DistributedBucketSampler(Sampler[list[int]]):
     def set_epoch(self, epoch: int) -> None:
         self.epoch = whole_number("epoch", epoch, least=0)
 
+    @property
+    def num_replicas(self) -> int:
+        return self.membership.ranks()[0]
+
+    @property
+    def rank(self) -> int:
+        return self.membership.ranks()[1]
+
     def __len__(self) -> int:
         return self.planner().steps
 
@@ -77,7 +85,7 @@ class DistributedBucketSampler(Sampler[list[int]]):
         return self.planner().plan(self.share().seed, self.epoch if epoch is None else epoch)
 
     def planner(self) -> Planner:
-        replicas = self.membership.ranks()[0]
+        replicas = self.num_replicas
         if replicas not in self._planners:
             self._planners = {replicas: Planner(self.lengths, self.options, replicas)}
         return self._planners[replicas]

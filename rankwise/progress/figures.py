@@ -32,8 +32,9 @@ class Figures:
                 parts.append(f"{_duration(max(0, self.total - self.count) / rate)} left")
             else:
                 parts.append(f"{_duration(self.seconds)} elapsed")
-            if self.padded:
+            if self.real:
                 parts.append(f"{_amount(self.real / self.seconds)} {self.unit}/s")
+            if self.padded:
                 parts.append(f"{max(0, 1 - self.real / self.padded):.1%} padding")
         return parts + [plain(f"{name}={_metric(value)}") for name, value in metrics.items()]
 

@@ -155,7 +155,7 @@ def test_plot_is_written(run, tmp_path, words):
 
 def test_plot_says_what_to_install(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "rankwise[plot]" in run("a.npy --max-tokens 900 --plot plan.png")[2]
+    assert "pip install matplotlib" in run("a.npy --max-tokens 900 --plot plan.png")[2]
 
 
 def test_a_long_read_shows_a_bar_on_a_terminal(run, monkeypatch):
@@ -182,4 +182,4 @@ def test_demo_gets_the_remaining_arguments(monkeypatch):
 def test_demo_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "lightning_ext.demo", None)
     assert main(["demo"]) == 2
-    assert "rankwise[lightning]" in capsys.readouterr().err
+    assert "pip install lightning" in capsys.readouterr().err

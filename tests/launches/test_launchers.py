@@ -22,7 +22,9 @@ def _unbroken():
 
 def test_ranks_killed_under_torchrun_lose_nothing(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    output = launch(tmp_path, *torchrun, "--max-restarts=4", audited_job.__file__, "ddp", 2)
+    # With torchrun's own store, a restarted gloo group may read the dead ranks' addresses and hang.
+    fresh_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    output = launch(tmp_path, *torchrun, "--max-restarts=4", audited_job.__file__, "ddp", 2, **fresh_store)
     assert int(re.search(r"attempt (\d) ended", output)[1]) >= 2
     assert torch.equal(audit(tmp_path), run_ranks(_unbroken, 2, init=False)[0])
 

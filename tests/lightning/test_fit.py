@@ -71,6 +71,13 @@ def test_the_trainer_can_be_pickled_and_used_again():
     assert trainer.train_dataloader.dataset is loader.dataset
 
 
+def test_the_learning_rate_finder_takes_nothing_from_the_first_epoch(tmp_path):
+    finder = L.pytorch.callbacks.LearningRateFinder(num_training_steps=14, early_stop_threshold=None, max_lr=0.1)
+    module, loader = Recorder(), loader_for(100)
+    trainer_for(callbacks=[finder, TokenMeanLoss(count_labels)], default_root_dir=tmp_path).fit(module, loader)
+    assert epoch_ids([module.trained[14:]], 0) == list(range(100))
+
+
 def _fabric(world, folder, stop):
     fabric = L.Fabric(accelerator="cpu", devices=world, strategy="ddp")
     fabric.launch()

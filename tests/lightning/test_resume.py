@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -82,6 +85,15 @@ def test_ranks_budget_and_accumulation_change_twice_in_an_epoch(tmp_path):
         source = stop
     assert epoch_ids(records, 0) == epoch_ids(records, 1) == list(range(200))
     assert validated == ([0, 1],)
+
+
+def test_a_position_saved_by_format_version_1_still_resumes(tmp_path):
+    fixture = json.loads((Path(__file__).parent / "position_v1.json").read_text())
+    fit(loader_for(FIVE_BATCHES), callbacks=[SaveEachBatch(tmp_path, only=7)])
+    checkpoint = torch.load(tmp_path / "7.ckpt", weights_only=True) | {"rankwise": fixture["state"]}
+    torch.save(checkpoint, tmp_path / "7.ckpt")
+    resumed = fit(loader_for(FIVE_BATCHES), tmp_path / "7.ckpt")
+    assert sorted(fixture["trained"] + epoch_ids([resumed.trained], 1)) == list(range(10))
 
 
 def test_changed_data_is_refused_or_starts_the_epoch_afresh(tmp_path):

@@ -7,6 +7,7 @@ import torch
 
 from rankwise import BucketLoader, FixedShapes, PadCollator, find_max_tokens
 from tests.ranks import run_ranks
+from tests.streams.sources import Stream, stream_loader, take
 from tests.toy import ids_in, lengths_of, loader_for, mean_loss, network
 
 
@@ -36,6 +37,12 @@ def test_workers_are_seeded_by_rank_and_epoch_and_the_same_on_a_rerun():
     assert len({value for batches in passes for batch in batches for value in batch[0]}) == 3 * 4 * 3
     again = noise(num_workers=1)
     assert [list(again), list(again)] == passes[:2]
+
+
+@pytest.mark.slow
+def test_workers_that_are_spawned():
+    options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    assert ids_in(take(loader_for(20, **options))) == ids_in(take(stream_loader(Stream(20), **options))) == [*range(20)]
 
 
 def test_iterating_leaves_the_users_random_stream_alone():

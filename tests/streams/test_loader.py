@@ -1,6 +1,8 @@
 import io
 import itertools
+import json
 import random
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -103,6 +105,13 @@ def test_a_common_stream_resumes_on_other_ranks():
     for loader in after:
         loader.load_state_dict(saved(before[0]))
     check_epoch([taken + [batch for loader in after for batch in take(loader)]])
+
+
+def test_a_state_saved_by_format_version_1_still_resumes():
+    fixture = json.loads((Path(__file__).parent / "position_v1.json").read_text())
+    loader = stream_loader(Stateful(counts=[200]))
+    loader.load_state_dict(fixture["state"])
+    check_epoch([fixture["trained"] + take(loader)])
 
 
 class Unrepeatable(Stream):

@@ -39,7 +39,12 @@ class _Chain:
                 yield batch
 
 
-class _SeparateInOrder(SeparateRound):
+class _UnknownPadding:
+    def usage(self, step: int) -> tuple[float, float]:
+        return super().usage(step)[0], 0  # type: ignore[misc]
+
+
+class _SeparateInOrder(_UnknownPadding, SeparateRound):
     def _needed(self, rank: int) -> int:
         return int(self._counts[rank])
 
@@ -47,7 +52,7 @@ class _SeparateInOrder(SeparateRound):
         return [[place] for place in np.flatnonzero(self._open[rank]).tolist()]
 
 
-class _CommonInOrder(CommonRound):
+class _CommonInOrder(_UnknownPadding, CommonRound):
     def _planned(self, round: Round, skipped: Bools | None) -> EpochPlan:
         places = np.arange(len(round.reports[0].lengths)) if skipped is None else np.flatnonzero(~skipped)
         fillers = -len(places) % round.share.replicas

@@ -19,12 +19,11 @@ from rankwise.loading.streams.exchange import Exchange, check_common, check_sepa
 from rankwise.loading.streams.reader import ChunkReader, Cursor, Source, is_indexed, is_stateful, pack
 from rankwise.loading.streams.rounds import CommonRound, Round, SeparateRound, fewest_batches
 from rankwise.loading.workers import Examples
-from rankwise.planning import PlanOptions, as_lengths
+from rankwise.planning import PlanOptions
 from rankwise.planning.arrays import Floats
 from rankwise.planning.cost import both_sides, example_costs
 from rankwise.planning.lengths import unit_of
 from rankwise.planning.options import whole_number
-from rankwise.planning.planner import check_lengths
 
 _TURNS = 64  # of the workers to fill a buffer, which is how finely the ranks' buffers can be matched
 
@@ -150,16 +149,7 @@ class StreamBucketLoader(EpochLoader):
         self._used = True
         size = max(1, min(256, self._buffer_size // (self._readers * _TURNS)))
         turns = max(1, self._buffer_size // (self._readers * size))
-        shuffle = self.options.shuffle
-        return Source(self.dataset, self._length, self._checked, self._sharded, shuffle, size, turns, share, epoch)
-
-    def _checked(self, lengths: list[Any]) -> Floats:
-        values = as_lengths(lengths)
-        check_lengths(
-            values,
-            replace(self.options, oversize="alone") if self.options.oversize == "drop" else self.options,
-        )
-        return values
+        return Source(self.dataset, self._length, self.options, self._sharded, size, turns, share, epoch)
 
     def _rounds(self, source: Source, position: Position, exchange: Exchange, initial: Any) -> Steps:
         turns = source.turns

@@ -6,7 +6,7 @@ import math
 import pickle
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -16,7 +16,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from rankwise.loading.membership import Share
 from rankwise.loading.workers import StandIn, seed_worker
+from rankwise.planning import PlanOptions, as_lengths
 from rankwise.planning.arrays import Floats, Ints
+from rankwise.planning.planner import check_lengths
 from rankwise.planning.seeds import shared_stream
 from rankwise.progress import Bar, speaks
 
@@ -53,13 +55,17 @@ class Chunk(NamedTuple):
 class Source:
     dataset: Any
     length: Callable[[Any], Any]
-    check: Callable[[list[Any]], Floats]
+    options: PlanOptions
     sharded: bool
-    shuffle: bool
     chunk_size: int
     turns: int  # of the workers, to fill a buffer
     share: Share
     epoch: int
+
+    def check(self, lengths: list[Any]) -> Floats:
+        values, options = as_lengths(lengths), self.options
+        check_lengths(values, replace(options, oversize="alone") if options.oversize == "drop" else options)
+        return values
 
     @property
     def in_common(self) -> bool:
@@ -148,7 +154,7 @@ class ChunkReader(StandIn, IterableDataset[Chunk]):
         """A random stride through the dataset visits each index once, with no table of them."""
         source, count, workers = self._source, len(self._dataset), len(self._cursors)
         stride, start = 1, 0
-        if source.shuffle and count > 1:
+        if source.options.shuffle and count > 1:
             rng = shared_stream(source.share.seed, source.epoch)
             stride, start = rng.integers(1, count, size=2).tolist()
             while math.gcd(stride, count) != 1:

@@ -1,0 +1,44 @@
+"""Runs each page's Python blocks in order, on real ranks."""
+
+import ast
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.ranks import run_ranks
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted((ROOT / "docs").glob("*.md"))
+# Ranks, whether the page expects an open process group, and how many blocks come before its fragments.
+JOBS = {"frameworks": (2, False, None), "exactness": (2, True, None), "rings": (3, False, 1), "failures": (1, False, 0)}
+
+
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def _run(blocks):
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    names = {"__name__": "__main__"}
+    for block in blocks:
+        exec(block, names)
+    return len(blocks)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.stem)
+def test_code_runs(page):
+    world, init, whole = JOBS.get(page.stem, (1, False, None))
+    blocks = blocks_of(page)
+    assert all(ast.parse(block).body for block in blocks)
+    assert run_ranks(_run, world, blocks[:whole], init=init) == [len(blocks[:whole])] * world
+
+
+def test_links_lead_somewhere():
+    for page in [*PAGES, *ROOT.glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], page.name
