@@ -180,6 +180,8 @@ def test_demo_gets_the_remaining_arguments(monkeypatch):
 
 
 def test_demo_says_what_to_install(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "lightning_ext.demo", None)
+    monkeypatch.setitem(sys.modules, "lightning", None)
+    for name in ("lightning_ext", "lightning_ext.demo"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
     assert main(["demo"]) == 2
     assert "pip install lightning" in capsys.readouterr().err
