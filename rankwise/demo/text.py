@@ -4,6 +4,7 @@ import ast
 import random
 import re
 import sysconfig
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -42,7 +43,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
     """Words and signs as ids, cut at `longest`. Id 0 starts a text, and 1 stands for any rare word."""
 
     def __init__(self, texts: list[str], longest: int = 1024) -> None:
-        words = [_TOKEN.findall(text)[:longest] for text in texts]
+        words = [_TOKEN.findall(unicodedata.normalize("NFC", text))[:longest] for text in texts]
         common = Counter(word for text in words for word in text).most_common(VOCABULARY - 2)
         ids = {word: index for index, (word, _) in enumerate(common, start=2)}
         self._rows = [torch.tensor([0, *(ids.get(word, 1) for word in text)]) for text in words]
