@@ -29,6 +29,10 @@ def gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_obj
     loader = accelerator.gradient_state.active_dataloader
     if loader is not None and not isinstance(loader, PreparedLoader):
         return Accelerator.gather_for_metrics(accelerator, input_data, use_gather_object)
+    if use_gather_object:
+        input_data = list(input_data)
+    elif isinstance(input_data, list) and input_data and all(isinstance(field, torch.Tensor) for field in input_data):
+        return list(gather_for_metrics(accelerator, tuple(input_data)))  # Accelerate takes these for fields
     if loader is None:
         return _gather_after_loop(accelerator, input_data)
     loader.rollback.cancel()

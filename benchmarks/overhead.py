@@ -20,7 +20,7 @@ from lightning_ext.demo import quieten
 from rankwise import BucketLoader, PadCollator
 from rankwise.demo import count_labels
 
-STEP_SECONDS, ROUNDS = 0.05, 5
+STEP_SECONDS, ROUNDS = 0.05, 24
 
 
 class Steady(L.LightningModule):
@@ -67,13 +67,13 @@ def through_accelerate(module: Steady, loader: DataLoader, ours: bool) -> None:
 
 def _measure() -> dict:
     quieten()
-    lengths = long_tailed(4000)
+    lengths = long_tailed(1000)
     data, times = [{"labels": torch.zeros(length, dtype=torch.long)} for length in lengths], {}
-    for _ in range(ROUNDS):
+    for round in range(ROUNDS):
         for name, framework in (("Lightning", through_lightning), ("Accelerate", through_accelerate)):
             loader = BucketLoader(data, lengths, max_tokens=8192, collate_fn=PadCollator(), seed=0)
             same = list(loader.buckets.plan(0).batches(dist.get_rank()))
-            for ours in (False, True):
+            for ours in (round % 2 == 0, round % 2 == 1):
                 with contextlib.redirect_stdout(io.StringIO()):
                     framework(
                         module := Steady(),
@@ -86,7 +86,11 @@ def _measure() -> dict:
 
 
 def run() -> None:
-    heading("Cost of a 50 ms step, 2 ranks", "Framework", "Plain, ms", "rankwise, ms", "Added")
+    heading(
+        "Cost of a 50 ms step, 2 ranks", "Framework", "Plain, ms", "rankwise, ms", "Added", "Middle half of the pairs"
+    )
     for name, runs in on_ranks(2, _measure)[0].items():
         plain, ours = map(statistics.median, runs)
-        row(name, f"{plain * 1e3:.2f}", f"{ours * 1e3:.2f}", f"{ours / plain - 1:.2%}")
+        # Each pair ran back to back, which takes the machine's drift out of its ratio.
+        low, middle, high = statistics.quantiles((second / first - 1 for first, second in zip(*runs, strict=True)))
+        row(name, f"{plain * 1e3:.2f}", f"{ours * 1e3:.2f}", f"{middle:.2%}", f"{low:.2%} to {high:.2%}")

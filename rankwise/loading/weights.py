@@ -13,6 +13,7 @@ from rankwise.loading.position import Step
 # The autograd nodes that a loss's last reduction is made of.
 _ARITHMETIC = ("Div", "Mul", "Add", "Sub", "Neg", "Sum", "Mean", "ToCopy", "Stack", "View", "Clone")
 _SEARCH_DEPTH = 8
+_LEAST_TOTAL = 1e-12  # where nothing was counted, all weights are zero, not 0/0
 
 
 def check_count(count: Any) -> Any:
@@ -38,24 +39,26 @@ class LossWeights:
 
     The window's total count is not known until its last batch. Earlier batches are therefore weighted by count
     over a reference, and `finish` rescales their sum. The reference is a power of two, so that it changes no
-    rounding, and follows the counts, so that float16 gradients stay in range.
+    rounding, and under float16 it follows the counts, to keep gradients in range.
     """
 
     def __init__(self, device: torch.device, float16: bool) -> None:
         self._device = device
         self._dtype = torch.float32 if device.type == "mps" else torch.float64
-        self._reference: Any = None if float16 else self._tensor(1024)
+        self._float16 = float16
+        self._reference: Any = None if float16 else 1024
         self.reset()
 
     def reset(self) -> None:
-        self._sum, self.batches = self._tensor(0), 0
+        # A step's few tensor operations are most of what the callback costs, so none is spent on a known value.
+        self._sum: torch.Tensor | None = None
         self._total: torch.Tensor | None = None
         self._work: Any = None
-        self._rescale = False
+        self._batches, self._rescale = 0, False
 
     def _tensor(self, count: Any) -> torch.Tensor:
         if isinstance(count, torch.Tensor) and count.numel() == 1:
-            return count.detach().reshape(()).to(self._device, self._dtype, non_blocking=True)
+            return count.detach().to(self._device, self._dtype, non_blocking=True).squeeze()
         if isinstance(count, Real) and 0 <= float(count) < float("inf"):
             return torch.full((), float(count), dtype=self._dtype, device=self._device)
         raise ValueError(
@@ -65,11 +68,11 @@ class LossWeights:
 
     def announce(self, count: Any, filler: bool, closes_window: bool) -> None:
         """Starts the window's one collective if this batch closes it. Every rank must call."""
-        self._count = self._tensor(count) * (not filler)
-        self._may_be_empty = isinstance(count, torch.Tensor) or count == 0
+        self._count = self._tensor(0 if filler else count)
+        self._may_be_empty = filler or isinstance(count, torch.Tensor) or count == 0
         self._weighed = False
         if closes_window:
-            self._total = self._sum + self._count
+            self._total = self._count.clone() if self._sum is None else self._sum + self._count
             if world_size() > 1:
                 self._work = dist.all_reduce(self._total, async_op=True)
                 if self._device.type != "cpu":
@@ -85,11 +88,13 @@ class LossWeights:
         # With no forward pass to hide the collective behind, rescaling after backward is cheaper than waiting.
         overlap = just_announced and self._work is not None and self._reference is not None
         if not self._weighed:
-            self._weighed, self._sum, self.batches = True, self._sum + self._count, self.batches + 1
-        if self._total is not None and self.batches == 1 and not overlap:
-            weight = self._count * self._inverse_mean() * divided_by
+            self._weighed, self._batches = True, self._batches + 1
+            self._sum = self._count if self._sum is None else self._sum + self._count
+        self._rescale = self._total is None or self._batches > 1 or overlap
+        if self._rescale:
+            weight = self._count * divided_by / self._reference
         else:
-            weight, self._rescale = self._count / self._reference * divided_by, True
+            weight = self._count * (divided_by * world_size()) / self._whole_count()
         loss.register_hook(lambda gradient: (gradient * weight).to(gradient.dtype))
         if self._may_be_empty:
             _silence_empty_mean(loss, self._count > 0)
@@ -100,14 +105,14 @@ class LossWeights:
             return
         if not self._weighed:  # a skipped step, which only a single process can make
             self._total = self._sum
-        inverse_mean = self._inverse_mean()
         if self._rescale:
-            factor = self._reference * inverse_mean
+            factor = self._reference * world_size() / self._whole_count()
             with torch.no_grad():
                 for parameter in {p for o in optimizers for group in o.param_groups for p in group["params"]}:
                     if (gradient := parameter.grad) is not None:
                         (gradient.to_local() if hasattr(gradient, "to_local") else gradient).mul_(factor)
-            self._follow(self._total)
+            if self._float16:
+                self._follow(self._whole_count())
         self.reset()
 
     def _wait(self) -> None:
@@ -115,14 +120,14 @@ class LossWeights:
             self._work.wait()
             self._work = None
 
-    def _inverse_mean(self) -> torch.Tensor:
-        """One over the mean count of a rank, as data parallelism averages the ranks' gradients.
+    def _whole_count(self) -> torch.Tensor:
+        """The window's count on all ranks. Weights are times the world's size, as ranks' gradients are averaged.
 
-        Ranks that hold parts of one model count the same batch, which cancels against the world's size.
+        Ranks that hold parts of one model count the same batch, which cancels against that size.
         """
         assert self._total is not None
         self._wait()
-        return torch.where(self._total > 0, world_size() / self._total, 0)
+        return self._total.clamp(min=_LEAST_TOTAL)
 
     def _follow(self, total: torch.Tensor) -> None:
         self._reference = (total / world_size()).clamp(min=1).log2().round().exp2()

@@ -27,7 +27,9 @@ def train(accelerator, loader, epochs=1, lr=0.1, load=None, save=None, dtype=tor
     for epoch in range(loader.epoch, epochs):
         loader.set_epoch(epoch)
         for batch in loader:
-            trained.append((epoch, len(gradients), [] if loader.filler else batch["id"].tolist()))
+            trained.append(
+                (epoch, len(gradients), [] if loader.filler else batch["id"][: len(loader.step.indices)].tolist())
+            )
             with accelerator.accumulate(model):
                 token_mean.backward(mean_loss(model, batch), batch)
                 if accelerator.sync_gradients:

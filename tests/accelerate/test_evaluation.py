@@ -41,6 +41,8 @@ def _gather_badly():
     for batch in prepare_loader(accelerator, loader_for([3, 9])):
         with pytest.raises(ValueError, match="pad_across_processes"):
             accelerator.gather_for_metrics(batch["tokens"])
+        assert sorted(map(len, accelerator.gather_for_metrics(batch["tokens"], use_gather_object=True))) == [3, 9]
+        assert [len(field) for field in accelerator.gather_for_metrics([batch["id"]] * 3)] == [2, 2, 2]
     with pytest.raises(RuntimeError, match="filler"):
         accelerator.gather_for_metrics(torch.cat([batch["id"] for batch in prepare_loader(accelerator, loader_for(1))]))
     own = torch.cat([batch["id"] for batch in prepare_loader(accelerator, loader_for(lengths_of(21)))])

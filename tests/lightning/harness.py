@@ -20,6 +20,8 @@ class Recorder(L.LightningModule):
         loader = self.trainer.train_dataloader
         step = loader.step_at(batch_idx) if hasattr(loader, "step_at") else None
         ids = [[] if part is None or (step and step.filler) else part["id"].tolist() for part in parts]
+        if step and ids[0]:
+            ids[0] = ids[0][: len(step.indices)]  # a fixed shape may have spare rows
         self.trained.append((self.current_epoch, self.global_step, ids if isinstance(batch, list) else ids[0]))
         return sum(mean_loss(self.net, part) for part in parts if part is not None)
 

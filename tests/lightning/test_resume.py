@@ -67,6 +67,16 @@ def test_several_train_loaders(tmp_path, mode):
         assert fit(loaders(), tmp_path / f"{batches}.ckpt", max_epochs=2).trained == whole.trained[batches:]
 
 
+def test_several_train_loaders_with_a_new_budget(tmp_path):
+    first = fit(
+        CombinedLoader([loader_for(60), loader_for(9)], "max_size_cycle"), callbacks=[SaveEachBatch(tmp_path, only=8)]
+    )
+    second = fit(CombinedLoader([loader_for(60, 25), loader_for(9, 25)], "max_size_cycle"), tmp_path / "8.ckpt")
+    longer = [(epoch, step, ids[0]) for epoch, step, ids in first.trained[:8] + second.trained]
+    assert [epoch_ids([longer], epoch) for epoch in range(3)] == [list(range(60))] * 3
+    assert second.validated == [0, 1, 2]
+
+
 def _stage(world, folder, source, stop, budget, window):
     callbacks = [SaveEachBatch(folder, only=stop)] if stop else []
     options = {"world": world, "accumulate_grad_batches": window, "max_epochs": 1 if stop else 2}

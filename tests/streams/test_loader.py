@@ -197,6 +197,14 @@ def _real_libraries(folder):
     return found
 
 
+def test_a_pass_left_early_after_a_whole_one_takes_nothing_from_the_next():
+    loader = stream_loader(datasets.Dataset.from_dict({"id": range(200)}).to_iterable_dataset(), length=lambda _: 9)
+    for steps in (None, 2, None):  # as with trainer.validate, then the sanity check, then validation
+        loader.set_epoch(0)
+        taken = take(loader, steps)
+    check_epoch([taken])
+
+
 def test_hugging_face_streaming_and_webdataset(tmp_path):
     for shard in range(4):
         rows = [{"id": index, "length": length_of(index)} for index in range(shard * 50, shard * 50 + 50)]

@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 import traceback
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,8 +76,13 @@ class Buffer:
     def lengths(self) -> Floats:
         return np.concatenate(self._lengths or [np.zeros(0)])
 
-    def keys(self) -> Ints:
-        return np.concatenate(self._keys or [np.zeros(0, dtype=np.int64)])
+    def batches(self, planned: list[tuple[list[int], bool]], spare: Any) -> deque[tuple[list[int], list[Any], bool]]:
+        """The keys and examples of each (places, filler). A filler with no place gets the spare example."""
+        keys, examples = np.concatenate(self._keys or [np.zeros(0)]), self.examples
+        return deque(
+            (keys[places].tolist() or [-1], [examples[place] for place in places] or [pickle.loads(spare)], filler)
+            for places, filler in planned
+        )
 
     def record(self) -> dict[str, Any]:
         return {

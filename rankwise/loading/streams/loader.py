@@ -1,8 +1,6 @@
 """The loader for streams."""
 
 import copy
-import pickle
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -65,6 +63,7 @@ class StreamBucketLoader(EpochLoader):
         self._buffer_size = whole_number("buffer_size", buffer_size)
         self._in_common = not sharded and not is_indexed(dataset)
         self._unit, self._used = "tokens", False
+        self._beginning: Any = None
 
     def __len__(self) -> int:
         raise TypeError(f"A {type(self).__name__} has no length, as its batches are cut while it reads.")
@@ -115,25 +114,25 @@ class StreamBucketLoader(EpochLoader):
         source = self._source(self.membership.agree(lambda: {**self.data, **vars(self.options)}), position.epoch)
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(position.epoch)
-        # Without workers the dataset itself moves on, so a pass that is left early must put it back.
-        initial = (
-            copy.deepcopy(self.dataset.state_dict()) if is_stateful(self.dataset) and not self.num_workers else None
-        )
+        # Without workers the dataset itself moves on, so a pass that is left early must put it back. Only before the
+        # first pass is its state sure to be a beginning.
+        if self._beginning is None and is_stateful(self.dataset) and not self.num_workers:
+            self._beginning = copy.deepcopy(self.dataset.state_dict())
         try:
             with exchanging(source.share.replicas > 1) as exchange:
                 try:
-                    yield from self._rounds(source, position, exchange, initial)
+                    yield from self._rounds(source, position, exchange)
                 except PositionError as error:  # raised on all ranks, before any step
                     self.restart_or_raise(error, position.epoch)
-                    self._rewind(initial)
-                    yield from self._rounds(source, Position(position.epoch, position.steps), exchange, initial)
+                    self._rewind()
+                    yield from self._rounds(source, Position(position.epoch, position.steps), exchange)
         except BaseException:
-            self._rewind(initial)
+            self._rewind()
             raise
 
-    def _rewind(self, initial: Any) -> None:
-        if initial is not None:
-            self.dataset.load_state_dict(copy.deepcopy(initial))
+    def _rewind(self) -> None:
+        if self._beginning is not None:
+            self.dataset.load_state_dict(copy.deepcopy(self._beginning))
 
     def _source(self, share: Share, epoch: int) -> Source:
         if share.replicas > world_size() and not self._in_common:
@@ -151,11 +150,11 @@ class StreamBucketLoader(EpochLoader):
         turns = max(1, self._buffer_size // (self._readers * size))
         return Source(self.dataset, self._length, self.options, self._sharded, size, turns, share, epoch)
 
-    def _rounds(self, source: Source, position: Position, exchange: Exchange, initial: Any) -> Steps:
+    def _rounds(self, source: Source, position: Position, exchange: Exchange) -> Steps:
         turns = source.turns
         saved, taken, spare, target = position.saved, position.steps, None, np.inf
         number = saved["round"] if saved else 0
-        buffer = self._read_again(source, saved, initial) if saved else self._open(source, [Cursor()] * self._readers)
+        buffer = self._read_again(source, saved) if saved else self._open(source, [Cursor()] * self._readers)
         while True:
             if not saved:
                 buffer.fill(turns, target)
@@ -165,24 +164,13 @@ class StreamBucketLoader(EpochLoader):
             spare = spare or next((report.spare for report in reports if report.spare), None)
             plan_without = self._planning(Round(number, position.epoch, reports, source.share, self.options), buffer)
             schedule, first = continue_schedule(saved, plan_without) if saved else (plan_without(None), 0)
-            examples, keys = buffer.examples, buffer.keys()
-            batches = deque(
-                (
-                    filler,
-                    keys[places].tolist(),
-                    [examples[place] for place in places] or [pickle.loads(spare or b"")],
-                )
-                for places, filler in schedule.own_batches()[first:]
-            )
-            buffer, examples, target = buffer.following(), [], self._target(reports, turns)
+            batches = buffer.batches(schedule.own_batches()[first:], spare)
+            buffer, target = buffer.following(), self._target(reports, turns)
             for step in range(first, len(schedule)):
-                filler, indices, batch = batches.popleft()
+                keys, examples, filler = batches.popleft()
                 taken += 1
                 after = Position(position.epoch, taken, schedule, step + 1)
-                yield (
-                    Step(indices or [-1], len(batch), filler, schedule.fillers_at(step), None, False, after),
-                    batch,
-                )
+                yield Step(keys, len(examples), filler, schedule.fillers_at(step), None, False, after), examples
                 # The next buffer fills as this one drains, which keeps the workers busy and memory level.
                 buffer.fill(turns * (step + 1 - first) / (len(schedule) - first), target)
             if all(report.ended for report in reports):
@@ -196,7 +184,7 @@ class StreamBucketLoader(EpochLoader):
         chunks = self._workers(reader, source.share, source.epoch, **options) if workers else reader
         return Buffer(iter(chunks), cursors, self.options)
 
-    def _read_again(self, source: Source, saved: Any, initial: Any) -> Buffer:
+    def _read_again(self, source: Source, saved: Any) -> Buffer:
         """By the dataset's own state if that gives the same buffer, else by skipping forward."""
         place = 0 if self._in_common else source.share.rank
         record, states = saved["buffers"][place], saved["dataset_states"][place]
@@ -208,7 +196,7 @@ class StreamBucketLoader(EpochLoader):
             buffer.fill(record["turns"])
             if buffer.record() == record:
                 return buffer
-            self._rewind(initial)
+            self._rewind()
         buffer = self._open(source, [Cursor(*pair) for pair in record["start"]])
         buffer.fill(record["turns"])
         return buffer
