@@ -96,7 +96,7 @@ def draw(points: dict, path: Path) -> None:
         panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     for panel in panels[len(points) :]:
         panel.axis("off")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=7, frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     figure.supxlabel("Mates again, % (the dotted line is our limit)")
     figure.supylabel("Waste, %")
     figure.savefig(path, dpi=100)
