@@ -8,7 +8,7 @@ demo: $(VENV)/.demo
 	$(BIN)/rankwise demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -m slow $(ARGS)

@@ -20,6 +20,7 @@ def _unbroken():
     return audit()
 
 
+@pytest.mark.slow
 def test_ranks_killed_under_torchrun_lose_nothing(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     # With torchrun's own store, a restarted gloo group may read the dead ranks' addresses and hang.
@@ -29,6 +30,7 @@ def test_ranks_killed_under_torchrun_lose_nothing(tmp_path):
     assert torch.equal(audit(tmp_path), run_ranks(_unbroken, 2, init=False)[0])
 
 
+@pytest.mark.slow
 def test_ddp_spawn(tmp_path):
     launch(tmp_path, audited_job.__file__, "ddp_spawn", 0)
     assert audit(tmp_path).isfinite().all()

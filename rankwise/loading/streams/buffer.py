@@ -78,7 +78,7 @@ class Buffer:
 
     def batches(self, planned: list[tuple[list[int], bool]], spare: Any) -> deque[tuple[list[int], list[Any], bool]]:
         """The keys and examples of each (places, filler). A filler with no place gets the spare example."""
-        keys, examples = np.concatenate(self._keys or [np.zeros(0)]), self.examples
+        keys, examples = np.concatenate(self._keys or [np.zeros(0, dtype=np.int64)]), self.examples
         return deque(
             (keys[places].tolist() or [-1], [examples[place] for place in places] or [pickle.loads(spare)], filler)
             for places, filler in planned
