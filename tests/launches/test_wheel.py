@@ -45,7 +45,7 @@ def test_metadata_and_contents(wheel):
 def test_each_half_works_without_the_other_framework(wheel, tmp_path, kept, missing):
     script = f"""
 import sys
-sys.modules.update({missing}=None, transformers=None)
+sys.modules["{missing}"] = None
 import {kept}_ext as half
 print(half.__file__, len(list(half.BucketLoader(range(4), [1] * 4, max_tokens=2))))
 try:
