@@ -40,10 +40,9 @@ class PaddedLayout:
         reach = mixing_reach(ladder, cut) if mix and automatic else np.arange(len(ladder.stops))
         self._bounds, self._reach = cut(reach, tails)
         # The search leaves evening out aside, which is quicker and seldom undoes the mixing.
-        if mix and automatic:
-            searched, final = (expected_mates_again(ladder, *way) for way in (cut(reach), (self._bounds, self._reach)))
-            if searched <= MOST_MATES_AGAIN < final:
-                self._bounds, self._reach = cut(mixing_reach(ladder, partial(cut, tails=tails)), tails)
+        poorly_mixed = mix and automatic and expected_mates_again(ladder, self._bounds, self._reach) > MOST_MATES_AGAIN
+        if poorly_mixed and expected_mates_again(ladder, *cut(reach)) <= MOST_MATES_AGAIN:
+            self._bounds, self._reach = cut(mixing_reach(ladder, partial(cut, tails=tails)), tails)
         if synced and len(ladder.stops) <= _FEW_LENGTHS:
             self._try_by_rung(replicas, mix)
         self._sizes = np.diff(self._bounds)
