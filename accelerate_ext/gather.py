@@ -7,7 +7,7 @@ import torch
 from accelerate import Accelerator
 
 from accelerate_ext.loader import PreparedLoader
-from rankwise.loading.membership import gather_objects
+from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.results import Results, like, map_tensors, portable
 
 

@@ -7,11 +7,11 @@ from accelerate import Accelerator, DDPCommunicationHookType, DistributedDataPar
 from torch.nn.parallel import DistributedDataParallel
 
 from accelerate_ext import internals
-from rankwise.rings import Rings
-from rankwise.rings.gradients import GradientMode
-from rankwise.rings.job import RingJob
-from rankwise.rings.layout import Layout
-from rankwise.rings.parts import partial_save_error
+from rankwise.distributed.rings import Rings
+from rankwise.distributed.rings.gradients import GradientMode
+from rankwise.distributed.rings.job import RingJob
+from rankwise.distributed.rings.layout import Layout
+from rankwise.distributed.rings.parts import partial_save_error
 
 
 def prepare_rings(

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.rings_network import LINKS, run_on_hosts, two_hosts
 from benchmarks.rings_overhead import measure_overhead
-from rankwise.rings import Ring, open_rings, reduce_over_rings
+from rankwise.distributed.rings import Ring, open_rings, reduce_over_rings
 
 COLUMNS = {
     "interfaces": "Stock, two interfaces",

@@ -7,12 +7,13 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ext import internals
-from rankwise.rings import Rings, Watchdog
-from rankwise.rings.gradients import GradientMode
-from rankwise.rings.job import RingJob
-from rankwise.rings.layout import Layout
-from rankwise.rings.modes import FailureMode
-from rankwise.rings.parts import partial_save_error
+from rankwise.distributed.rings import Rings
+from rankwise.distributed.rings.gradients import GradientMode
+from rankwise.distributed.rings.job import RingJob
+from rankwise.distributed.rings.layout import Layout
+from rankwise.distributed.rings.modes import FailureMode
+from rankwise.distributed.rings.parts import partial_save_error
+from rankwise.watchdog.watchdog import Watchdog
 
 
 class FabricRingStrategy(DDPStrategy):

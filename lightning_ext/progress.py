@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning_ext import internals
 from lightning_ext.feed import batch_steps
 from rankwise.progress import Bar
-from rankwise.progress.voice import print_above_bars
+from rankwise.progress.rank_zero import print_above_bars
 
 
 class GlobalProgressBar(ProgressBar):

@@ -9,11 +9,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ext import internals
 from lightning_ext.watchdog import RankWatchdog
-from rankwise.rings import Ring, Rings
-from rankwise.rings.gradients import GradientMode
-from rankwise.rings.job import RingJob
-from rankwise.rings.modes import FailureMode
-from rankwise.rings.parts import gather_parts, merge_weights, own_part
+from rankwise.distributed.rings import Ring, Rings
+from rankwise.distributed.rings.gradients import GradientMode
+from rankwise.distributed.rings.job import RingJob
+from rankwise.distributed.rings.modes import FailureMode
+from rankwise.distributed.rings.parts import gather_parts, merge_weights, own_part
 
 _PARTS = "rankwise_parts"
 _PART_ONLY = ("state_dict", "optimizer_states", "lr_schedulers")

@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from rankwise.rings import Watchdog
-from rankwise.rings.watch.beats import Position
+from rankwise.watchdog.beats import Position
+from rankwise.watchdog.watchdog import Watchdog
 
 
 class RankWatchdog(Callback):

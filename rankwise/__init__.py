@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rankwise.api import *  # noqa: F403
 
-_WITHOUT_TORCH = {"Buckets": "planning", "FixedShapes": "planning", "read_lengths": "manifests"}
+_WITHOUT_TORCH = {"Buckets": "planning", "FixedShapes": "planning", "read_lengths": "lengths.manifests"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,19 +1,20 @@
 """The core's public names, which `rankwise` and both adapters offer."""
 
-from rankwise import rings
+from rankwise.distributed import rings
+from rankwise.distributed.rings import *  # noqa: F403
+from rankwise.lengths.cache import compute_lengths
+from rankwise.lengths.manifests import read_lengths
 from rankwise.loading.budget import find_max_tokens
 from rankwise.loading.collate import PadCollator
-from rankwise.loading.lengths_cache import compute_lengths
 from rankwise.loading.loader import BucketLoader
 from rankwise.loading.position import PositionError
 from rankwise.loading.sampler import DistributedBucketSampler
 from rankwise.loading.streams.chain import BucketChainLoader
 from rankwise.loading.streams.exchange import StreamError
 from rankwise.loading.streams.loader import StreamBucketLoader
-from rankwise.manifests import read_lengths
 from rankwise.planning import Buckets, FixedShapes
 from rankwise.progress import print_once
-from rankwise.rings import *  # noqa: F403
+from rankwise.watchdog.watchdog import Watchdog
 
 __all__ = [
     "BucketChainLoader",
@@ -25,6 +26,7 @@ __all__ = [
     "PositionError",
     "StreamBucketLoader",
     "StreamError",
+    "Watchdog",
     "compute_lengths",
     "find_max_tokens",
     "print_once",

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import torch
 
-from rankwise.loading.lengths_cache import compute_lengths
-from rankwise.loading.lengths_fingerprint import Fingerprint
+from rankwise.lengths.cache import compute_lengths
+from rankwise.lengths.fingerprint import Fingerprint
 from tests.ranks import run_ranks
 
 TEXTS = ["a b c", "a", "b b", "c a b a"] * 25

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rankwise.cli.stock import stock_usage
-from rankwise.manifests import Manifest
+from rankwise.lengths.manifests import Manifest
 from rankwise.planning import EpochPlan, Planner, PlanOptions, Usage, measure_plan
 from rankwise.planning.arrays import Floats, Ints
 from rankwise.planning.cost import example_costs, over_budget, padded_lengths, side_costs

@@ -12,7 +12,7 @@ from rankwise.cli.arguments import plan_options, with_flags
 from rankwise.cli.figures import Epoch, Figures, budget_figures, data_figures, plain, plan_epoch
 from rankwise.cli.plot import check_plot, draw
 from rankwise.cli.report import render
-from rankwise.manifests import Manifest, join, read_manifest
+from rankwise.lengths.manifests import Manifest, join, read_manifest
 from rankwise.planning import as_lengths
 
 _SECONDS_BEFORE_BAR = 0.5

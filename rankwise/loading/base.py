@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from rankwise.distributed.membership import Membership, Share
 from rankwise.loading.fillers import MetricRollback
 from rankwise.loading.guards import FABRIC_EPOCH_COUNTER, LOADER_MISUSE, callers, refuse
-from rankwise.loading.membership import Membership, Share
 from rankwise.loading.position import Position, PositionError, Step, read_state
 from rankwise.planning import PlanOptions
 from rankwise.planning.options import one_of, whole_number

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.loader import BucketLoader
-from rankwise.loading.membership import gather_objects
 from rankwise.loading.results import portable
 from rankwise.loading.workers import BatchMaker
 from rankwise.planning import Planner

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from rankwise.distributed.membership import Share
 from rankwise.loading.base import SAMPLER_OPTIONS, EpochLoader, Steps, take_options
-from rankwise.loading.membership import Share
 from rankwise.loading.position import Position, Step, continue_schedule, write_state
 from rankwise.loading.sampler import DistributedBucketSampler, digest
 from rankwise.loading.schedule import PlannedSteps

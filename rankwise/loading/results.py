@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.base import EpochLoader
 from rankwise.loading.loader import BucketLoader
-from rankwise.loading.membership import gather_objects
 from rankwise.loading.position import Step
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Sampler
 
+from rankwise.distributed.membership import Membership, Share
 from rankwise.loading.guards import SAMPLER_MISUSE, callers, refuse
-from rankwise.loading.membership import Membership, Share
 from rankwise.planning import Buckets, EpochPlan, FixedShapes, Planner, PlanOptions, as_lengths
 from rankwise.planning.arrays import Floats
 from rankwise.planning.options import whole_number

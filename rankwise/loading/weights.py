@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwise.loading.membership import world_size
+from rankwise.distributed.collectives import world_size
 from rankwise.loading.position import Step
 
 # The autograd nodes that a loss's last reduction is made of.

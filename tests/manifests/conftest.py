@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from rankwise.manifests import blocks, documents
+from rankwise.lengths.manifests import blocks, documents
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rankwise.manifests import ManifestError, read_lengths
+from rankwise.lengths.manifests import ManifestError, read_lengths
 
 pytestmark = pytest.mark.usefixtures("any_block_size")
 

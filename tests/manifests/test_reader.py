@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from rankwise.manifests import ManifestError, blocks, documents, lines, read_lengths, read_manifest
+from rankwise.lengths.manifests import ManifestError, blocks, documents, lines, read_lengths, read_manifest
 
 
 def npy(values):

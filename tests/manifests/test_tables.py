@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankwise.manifests import ManifestError, read_lengths, read_manifest
+from rankwise.lengths.manifests import ManifestError, read_lengths, read_manifest
 
 pytestmark = pytest.mark.usefixtures("any_block_size")
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ext import RingDDPStrategy
-from rankwise.rings import Watchdog
+from rankwise.watchdog.watchdog import Watchdog
 from tests.rings.backends import device, start_world
 
 QUIET = {

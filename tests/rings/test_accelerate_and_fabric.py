@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from accelerate_ext import prepare_rings
 from lightning_ext import FabricRingStrategy
-from rankwise.rings import Ring, gather_parts, open_rings, own_part, reduce_over_rings
+from rankwise.distributed.rings import Ring, gather_parts, open_rings, own_part, reduce_over_rings
 from tests.ranks import run_ranks
 from tests.rings.test_gradients import Branches, gradients, launched_on
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankwise.rings import Ring, RingLayoutError, RingLookupError, open_device_rings
+from rankwise.distributed.rings import Ring, RingLayoutError, RingLookupError, open_device_rings
 from tests.rings.backends import needs_gpu
 
 three_gpus = pytest.mark.skipif(torch.cuda.device_count() < 3, reason="needs three GPUs in one process")

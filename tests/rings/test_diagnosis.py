@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from rankwise.rings.watch.beats import Beat, Position, Wait
-from rankwise.rings.watch.diagnosis import Diagnosis
-from rankwise.rings.watch.processes import Process
-from rankwise.rings.watch.report import write_report
-from rankwise.rings.watch.stragglers import find_straggler
+from rankwise.watchdog.beats import Beat, Position, Wait
+from rankwise.watchdog.diagnosis import Diagnosis
+from rankwise.watchdog.processes import Process
+from rankwise.watchdog.report import write_report
+from rankwise.watchdog.stragglers import find_straggler
 
 
 def beat(rank, waits_with=None, seconds=70, group="0", operation="all_reduce", **state):

@@ -14,7 +14,8 @@ from lightning import Fabric
 from torch.utils.data import DataLoader
 
 from lightning_ext import RankWatchdog, RingDDPStrategy
-from rankwise.rings import Ring, Watchdog, failure_mode, open_rings
+from rankwise.distributed.rings import Ring, failure_mode, open_rings
+from rankwise.watchdog.watchdog import Watchdog
 from tests.rings.backends import device, each_backend, needs_gpu, start_world
 from tests.rings.faults import Faulty, Line, lightning_job, make_trainer, plain_job, shorten_timeout
 from tests.rings.jobs import Job, run_job

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise.rings import Ring, RingLayoutError, internals, open_rings, reduce_over_rings
-from rankwise.rings.gradients import RingReducer, may_overlap
-from rankwise.rings.job import RingJob
+from rankwise.distributed.rings import Ring, RingLayoutError, internals, open_rings, reduce_over_rings
+from rankwise.distributed.rings.gradients import RingReducer, may_overlap
+from rankwise.distributed.rings.job import RingJob
 from tests.ranks import run_ranks
 from tests.rings.backends import device, each_backend, run_on
 

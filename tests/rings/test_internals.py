@@ -14,9 +14,9 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from accelerate_ext import internals as accelerate_internals
 from lightning_ext import internals as lightning_internals
-from rankwise.rings import Ring, backends, internals, open_rings
-from rankwise.rings.watch.probe import is_failed_collective
-from rankwise.rings.watch.waits import WaitFinder, interrupt
+from rankwise.distributed.rings import Ring, backends, internals, open_rings
+from rankwise.watchdog.probe import is_failed_collective
+from rankwise.watchdog.waits import WaitFinder, interrupt
 from tests.ranks import run_ranks
 
 

@@ -3,8 +3,8 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
-from rankwise.rings import Ring, RingLayoutError
-from rankwise.rings.layout import check_data_ring, groups_of, name_ranks, parse_layout
+from rankwise.distributed.rings import Ring, RingLayoutError
+from rankwise.distributed.rings.layout import check_data_ring, groups_of, name_ranks, parse_layout
 
 
 def lists(value, nodes="aaaa"):

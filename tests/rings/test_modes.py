@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-from rankwise.rings import Watchdog, failure_mode
-from rankwise.rings.modes import ASYNC, BLOCKING, current_mode
+from rankwise.distributed.rings import failure_mode
+from rankwise.distributed.rings.modes import ASYNC, BLOCKING, current_mode
+from rankwise.watchdog.watchdog import Watchdog
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankwise.rings import Ring, RingLayoutError, RingLookupError, internals, open_rings
+from rankwise.distributed.rings import Ring, RingLayoutError, RingLookupError, internals, open_rings
 from tests.ranks import run_ranks
 from tests.rings.backends import device, each_backend, needs_gpu, run_on, start_world
 from tests.rings.faults import shorten_timeout

@@ -16,8 +16,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.data import DataLoader
 
 from lightning_ext import RankWatchdog, RingDDPStrategy
-from rankwise.rings import Ring, internals
-from rankwise.rings.modes import BLOCKING
+from rankwise.distributed.rings import Ring, internals
+from rankwise.distributed.rings.modes import BLOCKING
 from tests.ranks import run_ranks
 from tests.rings.backends import each_backend, share_one_gpu
 from tests.rings.faults import QUIET, Line, make_trainer

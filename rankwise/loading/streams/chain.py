@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.loading.membership import Share
+from rankwise.distributed.membership import Share
 from rankwise.loading.position import Step
 from rankwise.loading.streams.buffer import Report
 from rankwise.loading.streams.loader import StreamBucketLoader

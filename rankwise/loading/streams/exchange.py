@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from rankwise.loading.membership import gather_objects, world_size
+from rankwise.distributed.collectives import gather_objects, world_size
+from rankwise.distributed.rings import Ring, open_rings
 from rankwise.loading.streams.buffer import Report
-from rankwise.rings import Ring, open_rings
 
 Exchange = Callable[[Report], list[Report]]
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from rankwise.distributed.collectives import world_size
+from rankwise.distributed.membership import Membership, Share
 from rankwise.loading.base import SAMPLER_OPTIONS, EpochLoader, Steps, take_options
-from rankwise.loading.membership import Membership, Share, world_size
 from rankwise.loading.position import Position, PositionError, Step, continue_schedule, write_state
 from rankwise.loading.streams.buffer import Buffer, Report, text_digest
 from rankwise.loading.streams.exchange import Exchange, check_common, check_separate, exchanging

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from rankwise.loading.membership import Share
+from rankwise.distributed.membership import Share
 from rankwise.loading.workers import StandIn, seed_worker
 from rankwise.planning import PlanOptions, as_lengths
 from rankwise.planning.arrays import Floats, Ints

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankwise.loading.membership import Share
+from rankwise.distributed.membership import Share
 from rankwise.loading.schedule import PlannedSteps
 from rankwise.loading.streams.buffer import Report
 from rankwise.planning import EpochPlan, Planner, PlanOptions, measure

@@ -1,0 +1,1 @@
+"""Who this process is in the job, agreement between ranks, and rings."""

@@ -1,0 +1,1 @@
+"""Where lengths come from: manifests, measuring, and the cache."""

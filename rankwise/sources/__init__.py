@@ -1,0 +1,1 @@
+"""Where batches come from: indexed data, streams, shards, pre-bucketed data and mixes."""

@@ -1,0 +1,1 @@
+"""What a training loop needs beside batches: loss weights, metrics and predictions."""
