@@ -1,8 +1,8 @@
 """From lengths to an immutable epoch plan, with numpy alone."""
 
 from rankwise.planning.lengths import as_lengths
-from rankwise.planning.measures import Usage, mates_again, measure, measure_plan
-from rankwise.planning.options import Buckets, FixedShapes, PlanOptions
+from rankwise.planning.measures import Usage, mates_again, measure, measure_plan, skew
+from rankwise.planning.options import Buckets, FixedShapes, Order, Oversize, PlanOptions, StepSize
 from rankwise.planning.plan import EpochPlan
 from rankwise.planning.planner import Planner
 
@@ -10,11 +10,15 @@ __all__ = [
     "Buckets",
     "EpochPlan",
     "FixedShapes",
+    "Order",
+    "Oversize",
     "PlanOptions",
     "Planner",
+    "StepSize",
     "Usage",
     "as_lengths",
     "mates_again",
     "measure",
     "measure_plan",
+    "skew",
 ]

@@ -47,3 +47,32 @@ def run_starts(*columns: NDArray[Any]) -> Ints:
     for column in columns:
         changed[1:] |= column[1:] != column[:-1]
     return np.flatnonzero(changed)
+
+
+def bounds_of(sizes: NDArray[Any]) -> Ints:
+    """Where consecutive groups of these sizes begin, and where the last ends."""
+    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64, copy=False)
+
+
+def ranges(starts: Ints, sizes: Ints) -> Ints:
+    """`range(start, start + size)` for each start and size, joined."""
+    bounds = bounds_of(sizes)
+    positions = np.repeat(starts - bounds[:-1], sizes)
+    positions += np.arange(bounds[-1])
+    return positions
+
+
+def group_numbers(bounds: Ints) -> Ints:
+    """For each position, the number of the group between `bounds` that it is in."""
+    groups = len(bounds) - 1
+    return np.repeat(np.arange(groups, dtype=index_type(groups)), np.diff(bounds))
+
+
+def sort_within_groups(values: Floats, bounds: Ints) -> Ints:
+    """Indices that sort each group of `values` from its largest down, and leave the groups in place."""
+    falling = sort_exactly(values)[0][::-1]
+    return falling[ascending(group_numbers(bounds)[falling])]
+
+
+def divide_up(count: int, divisor: int) -> int:
+    return -(-count // divisor)

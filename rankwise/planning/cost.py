@@ -1,6 +1,7 @@
 """What an example costs, and how many fit the budget."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rankwise.planning.arrays import Bools, Floats, Ints
 from rankwise.planning.lengths import show
@@ -31,31 +32,48 @@ def padded_lengths(lengths: Floats, options: PlanOptions) -> Floats:
     return np.maximum(np.ceil(lengths / multiple), 1) * multiple
 
 
-def _budgeted(lengths: Floats, options: PlanOptions) -> Floats:
+def budgeted_costs(lengths: Floats, options: PlanOptions) -> Floats:
     """Costs in the shape that `max_tokens` limits: one for each side, or one for both."""
     if not isinstance(options.max_tokens, tuple):
         return example_costs(lengths, options)
-    if lengths.ndim == 1:
-        raise ValueError(
-            f"max_tokens={show(options.max_tokens)} has a budget for two sides, but lengths has one column. "
-            "Give one budget, or lengths of shape (n, 2)."
-        )
+    check_sides("max_tokens", options.max_tokens, lengths)
     return side_costs(lengths, options)
 
 
 def over_budget(lengths: Floats, options: PlanOptions) -> Bools:
-    over = _budgeted(padded_lengths(lengths, options), options) > np.asarray(options.max_tokens)
+    over = budgeted_costs(padded_lengths(lengths, options), options) > np.asarray(options.max_tokens)
     return over if over.ndim == 1 else over[:, 0] | over[:, 1]
 
 
 def size_limits(longest: Floats, options: PlanOptions) -> Ints:
     """The most examples that a batch padded to each of `longest` may hold; one, if that is over budget."""
     budget = np.asarray(options.max_tokens)
-    costs = np.maximum(_budgeted(longest, options), budget / _UNLIMITED)
+    costs = np.maximum(budgeted_costs(longest, options), budget / _UNLIMITED)
     sizes = np.round(budget / costs)
     sizes -= sizes * costs > budget  # the product decides, as the quotient may round either way
     sizes = sizes if sizes.ndim == 1 else sizes.min(axis=1)
     return np.clip(sizes, 1, options.max_batch_size or _UNLIMITED).astype(np.int64)
+
+
+def check_sides(name: str, budget: object, lengths: Floats) -> None:
+    if isinstance(budget, tuple) and lengths.ndim == 1:
+        raise ValueError(
+            f"{name}={show(budget)} has a budget for two sides, but lengths has one column. "
+            "Give one budget, or lengths of shape (n, 2)."
+        )
+
+
+def whole_costs(costs: Floats, budget: ArrayLike) -> tuple[Ints, Ints, Floats]:
+    """The costs and the budget as whole numbers, and the scale that made them so. Each side has its own.
+
+    Whole numbers add up exactly, so no order of summing takes a packed batch past its budget.
+    """
+    budget = np.asarray(budget)
+    scale = 2.0 ** (36 - np.frexp(budget)[1])
+    whole_budget = (budget * scale).astype(np.int64)
+    # An oversize example need only be over the budget, and its true cost might overflow.
+    scaled = np.minimum(costs * scale, whole_budget + 1)
+    return np.ceil(scaled, out=scaled).astype(np.int64), whole_budget, scale
 
 
 def oversize_error(lengths: Floats, over: Bools, options: PlanOptions) -> ValueError:

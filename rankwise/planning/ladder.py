@@ -111,7 +111,7 @@ def _strip_count(lengths: Floats, options: PlanOptions) -> int:
     sample = lengths[:: max(1, len(lengths) // 10_000)]
     batches = len(lengths) * np.mean(1 / size_limits(sample, options))
     first, second = (sample - sample.mean(axis=0)).T
-    if not first.any():
+    if not first.std() > 0:
         return 1
     unexplained = np.std(second - first * np.sum(first * second) / np.sum(first * first))
     ratio = first.std() / max(unexplained, first.std() / 16)

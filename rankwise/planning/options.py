@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-ORDERS = ("synced", "per_rank", "fixed")
-OVERSIZE = ("error", "drop", "alone")
+Order = Literal["stratified", "synced", "per_rank", "fixed"]
+Oversize = Literal["error", "drop", "alone"]
+ORDERS: tuple[Order, ...] = get_args(Order)
+OVERSIZE: tuple[Oversize, ...] = get_args(Oversize)
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
@@ -23,6 +25,13 @@ def _positive(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name}={value!r} cannot be used. Give a finite number above zero.")
     return float(value)
+
+
+def _budget(name: str, value: Any) -> float | tuple[float, ...]:
+    is_pair = isinstance(value, (Sequence, np.ndarray)) and len(value) == 2
+    if is_pair:
+        return tuple(_positive(name, side) for side in value)
+    return _positive(name, value)
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
@@ -83,20 +92,20 @@ class PlanOptions:
     """The options that the sampler, the loaders and the command line share. See docs/batching.md."""
 
     max_tokens: float | Sequence[float]
-    order: str = "synced"
+    order: Order = "stratified"
     shuffle: bool = True
     packed: bool = False
     quadratic_length: float | None = None
     max_batch_size: int | None = None
-    oversize: str = "error"
+    oversize: Oversize = "error"
     buckets: Buckets | FixedShapes | None = None
     costliest_first: bool = False
+    step_tokens: float | Sequence[float] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        if isinstance(self.max_tokens, (Sequence, np.ndarray)) and len(self.max_tokens) == 2:
-            self.max_tokens = tuple(_positive("max_tokens", side) for side in self.max_tokens)
-        else:
-            self.max_tokens = _positive("max_tokens", self.max_tokens)
+        self.max_tokens = _budget("max_tokens", self.max_tokens)
+        if self.step_tokens is not None:
+            self.step_tokens = _budget("step_tokens", self.step_tokens)
         if self.quadratic_length is not None:
             self.quadratic_length = _positive("quadratic_length", self.quadratic_length)
         if self.max_batch_size is not None:
@@ -107,10 +116,34 @@ class PlanOptions:
             raise TypeError(f"buckets={self.buckets!r} cannot be used. Give Buckets(...) or FixedShapes(...).")
         if self.packed and self.buckets is not None:
             raise ValueError("packed=True pads nothing, so buckets has no meaning. Leave one of them out.")
-        if self.packed and isinstance(self.max_tokens, tuple):
-            raise ValueError(
-                f"packed=True joins examples into one sequence, so max_tokens={self.max_tokens} cannot hold "
-                "for each side. Give one budget for both."
-            )
         if self.oversize == "alone" and isinstance(self.buckets, FixedShapes):
             raise ValueError("oversize='alone' would add shapes to FixedShapes. Use 'drop', or raise max_tokens.")
+
+    @property
+    def mixes_lengths(self) -> bool:
+        """Whether a step spans all lengths, and not one band of them."""
+        return self.order in ("stratified", "per_rank")
+
+
+@dataclass(frozen=True)
+class StepSize:
+    """How the optimizer steps of an earlier run were made, so that a resumed run can keep them.
+
+    Args:
+        replicas: The earlier run's dataloader ranks.
+        accumulation: The batches that each rank took for one optimizer step.
+        max_tokens: The budget of each of those batches.
+
+    Example:
+        Planner(lengths, options, replicas=2, kept=StepSize(replicas=8, accumulation=1, max_tokens=4096))
+    """
+
+    replicas: int
+    accumulation: int
+    max_tokens: float | tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        # A pair that was saved as JSON comes back as a list, and must still compare equal.
+        object.__setattr__(self, "max_tokens", _budget("max_tokens", self.max_tokens))
+        object.__setattr__(self, "replicas", whole_number("replicas", self.replicas))
+        object.__setattr__(self, "accumulation", whole_number("accumulation", self.accumulation))

@@ -15,7 +15,7 @@ from rankwise.planning.options import FixedShapes, PlanOptions
 _FEW_LENGTHS = 64
 
 
-class PaddedLayout:
+class PaddedBatcher:
     def __init__(self, lengths: Floats, options: PlanOptions, replicas: int, mix: bool) -> None:
         self._fixed_shapes = isinstance(options.buckets, FixedShapes)
         self._cut(lengths, options, replicas, mix, strips=True)
@@ -26,7 +26,7 @@ class PaddedLayout:
     def _cut(self, lengths: Floats, options: PlanOptions, replicas: int, mix: bool, strips: bool) -> None:
         ladder = self._ladder = build_ladder(lengths, options, strips)
         automatic = options.buckets is None
-        synced = automatic and options.order != "per_rank"
+        synced = automatic and not options.mixes_lengths
 
         def cut(reach: Ints, tails: Sequence[int] = ()) -> tuple[Ints, Ints]:
             bounds = even_bounds(ladder.reaching(reach), replicas, synced, tails)
@@ -67,13 +67,13 @@ class PaddedLayout:
         ladder, reach = self._ladder, self._reach
         members = ladder.order if rng is None else draw_members(ladder, self._bounds, reach, rng)
         if not self._fixed_shapes:
-            return Batches(members, self._bounds, self._sizes * ladder.cost[reach])
+            return Batches(members, self._bounds, self._sizes * ladder.cost[reach], ladder.longest[reach])
         shapes = np.stack([ladder.limit, ladder.longest.astype(np.int64)], axis=1)[reach]
-        return Batches(members, self._bounds, shapes[:, 0] * ladder.cost[reach], shapes)
+        return Batches(members, self._bounds, shapes[:, 0] * ladder.cost[reach], ladder.longest[reach], shapes)
 
     def worst_case(self) -> Batches:
         """Every batch as the longest examples that any epoch can give it. Batches overlap."""
         batches = self.draw(None)
         shift: Ints = self._ladder.stops[self._reach] - self._bounds[1:]
         members = batches.members[np.arange(len(batches.members)) + np.repeat(shift, self._sizes)]
-        return Batches(members, batches.bounds, batches.cost, batches.shapes)
+        return Batches(members, batches.bounds, batches.cost, batches.longest, batches.shapes)

@@ -33,6 +33,21 @@ class EpochPlan:
         for array in (self.members, self.items, self.bounds, self.rows, self.tiers):
             array.flags.writeable = False
 
+    @classmethod
+    def empty(cls, replicas: int, epoch: int) -> "EpochPlan":
+        nothing = np.zeros(0, dtype=np.int64)
+        return cls(
+            members=nothing,
+            items=nothing,
+            bounds=np.zeros(1, dtype=np.int64),
+            fillers=0,
+            shapes=None,
+            rows=nothing.reshape(0, replicas),
+            tiers=nothing,
+            seed=None,
+            epoch=epoch,
+        )
+
     def __len__(self) -> int:
         return len(self.rows)
 

@@ -1,22 +1,24 @@
-"""Joins the steps: choose the items, lay out batches once, then draw and deal them for each epoch."""
+"""The planner's front door: chooses an epoch's items, and the way in which they are planned."""
+
+from dataclasses import replace
 
 import numpy as np
 
+from rankwise.planning.accumulating import StepPlanner
 from rankwise.planning.arrays import Bools, Floats, Ints, index_type
-from rankwise.planning.batches import Batches
-from rankwise.planning.cost import both_sides, over_budget, oversize_error
-from rankwise.planning.evening import whole_steps
+from rankwise.planning.cost import check_sides, over_budget, oversize_error
+from rankwise.planning.kept import KeptSteps
 from rankwise.planning.lengths import show
-from rankwise.planning.options import Buckets, PlanOptions
-from rankwise.planning.ordering import arrange, costliest
-from rankwise.planning.packing import PackedLayout
-from rankwise.planning.padded import PaddedLayout
+from rankwise.planning.options import Buckets, PlanOptions, StepSize, whole_number
+from rankwise.planning.ordering import costliest
 from rankwise.planning.plan import EpochPlan
-from rankwise.planning.seeds import shared_stream
+from rankwise.planning.rows import RowPlanner, batcher_for
+from rankwise.planning.steps import TokenSteps
 
 
 def check_lengths(lengths: Floats, options: PlanOptions) -> None:
     """Raises if these options cannot batch these lengths, on any number of ranks."""
+    check_sides("step_tokens", options.step_tokens, lengths)
     over = over_budget(lengths, options)
     if over.any() and (options.oversize == "error" or (options.oversize == "drop" and over.all())):
         raise oversize_error(lengths, over, options)
@@ -40,10 +42,28 @@ def item_examples(lengths: Floats, options: PlanOptions) -> Ints | None:
 
 
 class Planner:
-    """Plans epochs of `steps` steps each, for all ranks at once and with no communication.
+    """Plans epochs for all ranks at once. Each rank makes its own, and they agree with no communication.
 
-    `lengths` comes from `as_lengths`. Items marked in `done` are left out. `mix=False` spends no padding on
-    new batch-mates, for data that is planned only once.
+    Args:
+        lengths: From `as_lengths`.
+        options: The budgets and the order. With `options.step_tokens`, the examples of each optimizer step
+            depend neither on `replicas` nor on `max_tokens`.
+        replicas: The number of dataloader ranks.
+        done: Marks the items to leave out. An item is an example, or one of the repeats that `Buckets` asks for.
+        mix: False spends no padding on new batch-mates, for data that is planned only once.
+        accumulation: The training loop's own setting. It changes only how batches are dealt to rows, and is
+            ignored with `step_tokens` or `kept`.
+        kept: Keeps the optimizer steps of an earlier run, and splits them for these ranks and this budget. It
+            is ignored with `step_tokens`.
+
+    Attributes:
+        items: The number of items, done ones included.
+        steps: The rows of an epoch, which is the batches of each rank. It is the same in every epoch.
+        accumulation: The consecutive rows that make one optimizer step. Only an epoch's last may have fewer.
+
+    Example:
+        planner = Planner(as_lengths([5, 9, 3, 7]), PlanOptions(max_tokens=20), replicas=2)
+        batches = list(planner.plan(seed=0, epoch=0).batches(rank=0))
     """
 
     def __init__(
@@ -53,65 +73,104 @@ class Planner:
         replicas: int,
         done: Bools | None = None,
         mix: bool = True,
+        *,
+        accumulation: int = 1,
+        kept: StepSize | None = None,
     ) -> None:
         if len(lengths):
             check_lengths(lengths, options)
-        self._options, self._replicas = options, replicas
+        accumulation = whole_number("accumulation", accumulation)
+        if options.step_tokens is not None:
+            accumulation, kept = 1, None
+        elif kept is not None:
+            accumulation = kept.accumulation
+            if (kept.replicas, kept.max_tokens) == (replicas, options.max_tokens):
+                kept = None
+        self._options = options
+        self._replicas = replicas
+        self._mix = mix
+
         self._examples = item_examples(lengths, options)
-        lengths = lengths if self._examples is None else lengths[self._examples]
+        if self._examples is not None:
+            lengths = lengths[self._examples]
         self.items = len(lengths)
         if options.oversize == "drop" and len(lengths):
-            done = over_budget(lengths, options) | (False if done is None else done)
+            done = _never_planned(lengths, options, kept) | (False if done is None else done)
         self._items = None if done is None else np.flatnonzero(~done).astype(index_type(len(lengths)))
         self._lengths = lengths if self._items is None else lengths[self._items]
-        layout = PackedLayout if options.packed else PaddedLayout
-        self._layout = layout(self._lengths, options, replicas, mix and options.shuffle) if len(self._lengths) else None
-        self.steps = whole_steps(self._layout.count, replicas) if self._layout else 0
+
+        self._planner = self._choose_planner(accumulation, kept)
+        self.steps = 0 if self._planner is None else self._planner.rows
+        self.accumulation = accumulation if self._planner is None else self._planner.accumulation
+
+    @property
+    def mean_step(self) -> tuple[float, float]:
+        """The examples and the real length of a mean whole optimizer step, over all ranks and both sides."""
+        if self._planner is None:
+            return 0.0, 0.0
+        steps = self._planner.whole_steps
+        return len(self._lengths) / steps, float(self._lengths.sum()) / steps
 
     def plan(self, seed: int, epoch: int) -> EpochPlan:
-        if self._layout is None:
-            none = np.zeros(0, dtype=np.int64)
-            rows = none.reshape(0, self._replicas)
-            return EpochPlan(none, none, np.zeros(1, dtype=np.int64), 0, None, rows, none, None, epoch)
-        shuffle = self._options.shuffle
-        # Without shuffling the steps still come in one scrambled order, so that any first few are a fair sample.
-        rng = shared_stream(seed, epoch) if shuffle else shared_stream(0, 0)
-        fillers = -self._layout.count % self._replicas
-        batches = self._with_fillers(self._layout.draw(rng if shuffle else None), fillers)
-        rows, tiers = arrange(batches, self._lengths, fillers, self._options, self._replicas, rng)
-        items, members = self._identify(batches.members)
-        return EpochPlan(
-            members,
-            items,
-            batches.bounds,
-            fillers,
-            batches.shapes,
-            rows,
-            tiers,
-            seed if shuffle else None,
-            epoch,
-        )
+        """One epoch's batches for all ranks."""
+        if self._planner is None:
+            return EpochPlan.empty(self._replicas, epoch)
+        plan = self._planner.plan(seed, epoch)
+        items, members = self._identify(plan.members)
+        return replace(plan, members=members, items=items)
 
     def worst_batches(self) -> tuple[list[tuple[list[int], tuple[int, ...] | None]], float]:
         """The few batches most likely to run out of memory in any epoch, with their fixed shapes, and the top cost."""
-        if self._layout is None:
+        if self._planner is None:
             return [], 0
-        batches = self._layout.worst_case()
-        members, bounds, shapes = self._identify(batches.members)[1], batches.bounds, batches.shapes
-        return [
-            (members[bounds[i] : bounds[i + 1]].tolist(), None if shapes is None else tuple(shapes[i].tolist()))
-            for i in costliest(batches, self._lengths)
-        ], float(batches.cost.max())
+        places = np.arange(len(self._lengths))
+        if isinstance(self._planner, RowPlanner):
+            batcher = self._planner.batcher
+        else:
+            # A split step's batches may come up to the budget at any length, as these do.
+            places = places if self._dropped is None else places[~self._dropped]
+            batcher = batcher_for(self._lengths[places], self._options, replicas=1, mix=False)
+        batches = batcher.worst_case()
+        _, members = self._identify(places[batches.members])
+        worst = []
+        for batch in costliest(batches, self._lengths[places]):
+            indices = members[batches.bounds[batch] : batches.bounds[batch + 1]].tolist()
+            shape = None if batches.shapes is None else tuple(batches.shapes[batch].tolist())
+            worst.append((indices, shape))
+        return worst, float(batches.cost.max())
+
+    def _choose_planner(self, accumulation: int, kept: StepSize | None) -> RowPlanner | StepPlanner | None:
+        lengths, options = self._lengths, self._options
+        if not len(lengths):
+            return None
+        if options.step_tokens is None and kept is None:
+            return RowPlanner(lengths, options, self._replicas, accumulation, mix=self._mix)
+
+        self._dropped = over_budget(lengths, options) if options.oversize == "drop" else None
+        if self._dropped is not None and self._dropped.all():
+            return None
+        steps: TokenSteps | KeptSteps
+        if kept is None:
+            steps = TokenSteps(lengths, options, mix=self._mix)
+        else:
+            earlier_options = replace(options, max_tokens=kept.max_tokens)
+            steps = KeptSteps(RowPlanner(lengths, earlier_options, kept.replicas, accumulation, mix=self._mix))
+        return StepPlanner(steps, lengths, options, self._replicas, self._dropped)
 
     def _identify(self, places: Ints) -> tuple[Ints, Ints]:
+        """The items and the dataset indices at these places among the planned lengths."""
         items = places if self._items is None else self._items[places]
         return items, items if self._examples is None else self._examples[items]
 
-    def _with_fillers(self, batches: Batches, fillers: int) -> Batches:
-        """Puts copies of the shortest example's batch first. Fillers are needed only when each batch is one."""
-        if not fillers:
-            return batches
-        shortest = both_sides(self._lengths[batches.members]).argmin()
-        source = np.concatenate([np.full(fillers, shortest), np.arange(len(batches.cost))])
-        shapes = None if batches.shapes is None else batches.shapes[source]
-        return Batches(batches.members[source], np.arange(len(source) + 1), batches.cost[source], shapes)
+
+def _never_planned(lengths: Floats, options: PlanOptions, kept: StepSize | None) -> Bools:
+    """The oversize items that are dropped before steps are made.
+
+    Where steps must not depend on `max_tokens`, the others are dropped afterwards, from their steps.
+    """
+    if kept is not None:
+        return over_budget(lengths, replace(options, max_tokens=kept.max_tokens))
+    over = over_budget(lengths, options)
+    if options.step_tokens is not None:
+        over &= over_budget(lengths, replace(options, max_tokens=options.step_tokens))
+    return over

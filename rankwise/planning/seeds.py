@@ -2,12 +2,17 @@
 
 import numpy as np
 
-_SHARED, _RANK, _WORKER = range(3)
+_SHARED, _RANK, _WORKER, _DEALING = range(4)
 
 
 def shared_stream(seed: int, epoch: int) -> np.random.Generator:
     """Decides the batches and which rank owns each. A rank in this seed would lose and repeat examples."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_SHARED, epoch)))
+
+
+def dealing_stream(seed: int, epoch: int) -> np.random.Generator:
+    """Decides which rank owns each batch, where the optimizer steps were chosen first."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_DEALING, epoch)))
 
 
 def rank_stream(seed: int, rank: int, epoch: int) -> np.random.Generator:
