@@ -1,12 +1,34 @@
-"""Every use of Accelerate's private names. tests/accelerate/test_internals.py fails when one moves."""
+"""Every use of Accelerate's private names. `check_private_names` raises when a release has moved one."""
 
 from typing import Any
 
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, IterableDatasetShard
 
+from rankwise.extras import require_names
+from rankwise.loading.guards import LOADER_MISUSE
+
+_ACCELERATOR_NAMES = ("_custom_objects", "_dataloaders", "_models", "_optimizers", "_schedulers", "step")
+
+
+def check_private_names(accelerator: Any) -> None:
+    """Raises if this Accelerator lacks a name that the adapter relies on."""
+    guarded = [module for module in LOADER_MISUSE if module.startswith("accelerate.")]
+    require_names("accelerate", accelerator, _ACCELERATOR_NAMES, modules=guarded)
+
+
+def models(accelerator: Any) -> list[Any]:
+    """The models that went through `accelerator.prepare`."""
+    return list(accelerator._models)
+
 
 def has_prepared_model(accelerator: Any) -> bool:
+    """Whether any model went through `accelerator.prepare`."""
     return bool(accelerator._models)
+
+
+def has_prepared_optimizer(accelerator: Any) -> bool:
+    """Whether any optimizer went through `accelerator.prepare`."""
+    return bool(accelerator._optimizers)
 
 
 def has_sharded_loader(accelerator: Any) -> bool:
@@ -19,14 +41,11 @@ def has_sharded_loader(accelerator: Any) -> bool:
     )
 
 
-def optimizers(accelerator: Any) -> list[Any]:
-    return list(accelerator._optimizers)
+def prepared_schedulers(accelerator: Any) -> list[Any]:
+    """Accelerate's wrappers of the schedulers that went through `accelerator.prepare`."""
+    return list(accelerator._schedulers)
 
 
-def enter_loader(accelerator: Any, loader: Any) -> None:
-    """From now on `accumulate` asks this loader whether it is at its end."""
-    accelerator.gradient_state._add_dataloader(loader)
-
-
-def leave_loader(accelerator: Any, loader: Any) -> None:
-    accelerator.gradient_state._remove_dataloader(loader)
+def registered_objects(accelerator: Any) -> list[Any]:
+    """What was given to `register_for_checkpointing`."""
+    return list(accelerator._custom_objects)

@@ -1,27 +1,27 @@
 """Our loaders under an Accelerator."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing
-from typing import Any
+from typing import Any, Generic
 
 from accelerate import Accelerator
 
-from accelerate_ext import internals
-from accelerate_ext.stepping import optimizer_steps, stepped_since
-from rankwise.loading.base import EpochLoader
-from rankwise.loading.position import Position, Step
+from accelerate_ext.loop import AcceleratorLoop
+from accelerate_ext.schedulers import SchedulerKeeper
+from rankwise.loading.loader import Batch, Loader
 
 
-class PreparedLoader:
-    """Made by `prepare_loader`. Attributes that it lacks, such as `epoch` and `filler`, are the loader's."""
+class PreparedLoader(Generic[Batch]):
+    """Made by `prepare_loader`. Attributes that it lacks, such as `epoch`, `step` and `filler`, are the loader's.
 
-    remainder = 0  # Accelerate reads this: no example is repeated to fill a batch
+    It is no DataLoader, so `accelerator.prepare` leaves it as it is.
+    """
 
-    def __init__(self, accelerator: Accelerator, loader: EpochLoader) -> None:
-        self.accelerator, self.loader = accelerator, loader
-        self._trained = loader.position
-        self._in_hand: tuple[Position, int | None] | None = None
-        self.read = self.fillers = 0  # in the latest pass: this rank's examples, and all ranks' filler batches
+    def __init__(self, accelerator: Accelerator, loader: Loader[Batch]) -> None:
+        self.accelerator = accelerator
+        self.loader = loader
+        self.loop = loader.loop = AcceleratorLoop(accelerator, loader)
+        self.loop.settle_accumulation()
+        self._schedulers = SchedulerKeeper(accelerator, loader.horizon(processes=accelerator.num_processes))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "loader":
@@ -31,47 +31,23 @@ class PreparedLoader:
     def __len__(self) -> int:
         return len(self.loader)
 
+    def __iter__(self) -> Iterator[Batch]:
+        return self.loop.batches()
+
     @property
     def end_of_dataloader(self) -> bool:
-        return self.loader.step is not None and self.loader.step.last
-
-    def __iter__(self) -> Iterator[Any]:
-        accelerator = self.accelerator
-        self.read = self.fillers = 0
-        accelerator.latest_bucket_loader = self
-        internals.enter_loader(accelerator, self)
-        try:
-            with closing(self.loader.batches()) as batches:
-                for batch in batches:
-                    step: Step = self.step
-                    self.read, self.fillers = self.read + len(step.indices), self.fillers + step.fillers
-                    self._in_hand = step.resume_at, optimizer_steps(accelerator)
-                    yield batch
-                    self._settle()
-        finally:
-            self._settle()
-            self._in_hand = None
-            internals.leave_loader(accelerator, self)
-
-    def _settle(self) -> None:
-        """A checkpoint holds no gradients, so a batch counts as trained only once the optimizer has stepped."""
-        if self._in_hand is not None and stepped_since(self.accelerator, self._in_hand[1]):
-            self._trained = self._in_hand[0]
-
-    def set_epoch(self, epoch: int) -> None:
-        if epoch != self.loader.epoch:
-            self.loader.set_epoch(epoch)
-            self._trained = self.loader.position
-
-    @property
-    def sampler(self) -> "PreparedLoader":
-        return self
+        """Whether the batch in hand is the epoch's last, as on Accelerate's own loaders."""
+        step = self.loader.step
+        return step is not None and step.last
 
     def state_dict(self) -> dict[str, Any]:
-        self._settle()
-        return self.loader.state_at(self._trained)
+        """The position of the last optimizer step. `accelerator.save_state` calls this."""
+        return {**self.loader.state_dict(), "schedules": self._schedulers.save()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a saved position. `accelerator.load_state` calls this."""
         self.loader.load_state_dict(state)
-        self._trained, self._in_hand = self.loader.position, None
-        self.accelerator.step = 0  # the position is at a window's start, whatever the count was when saved
+        self.loop.settle_accumulation()
+        self.accelerator.step = 0  # the position is at an optimizer step, whatever the count was when saved
+        if self.loader.sizing.keeps_steps and isinstance(state, Mapping) and "schedules" in state:
+            self._schedulers.restore(state["schedules"])

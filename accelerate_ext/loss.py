@@ -1,60 +1,85 @@
-"""Makes each optimizer step's gradient that of one mean over all ranks and batches."""
+"""Makes every example, or every label, weigh the same under Accelerate."""
 
-from collections.abc import Callable
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType
 
 from accelerate_ext import internals
-from accelerate_ext.loader import PreparedLoader
-from accelerate_ext.stepping import optimizer_steps, stepped_since
-from rankwise.loading.weights import LossWeights, check_count, is_filler
+from accelerate_ext.loop import running_loops
+from rankwise.training.counts import Count
+from rankwise.training.weights import LossWeights
 
-_OUT_OF_REACH = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
+_UNSUPPORTED = (DistributedType.MEGATRON_LM, DistributedType.XLA)
 
 
 class TokenMeanLoss:
-    """Call `backward(loss, batch)` in place of `accelerator.backward(loss)`, on every rank.
+    """Weights each batch's mean loss, so that every example or label weighs the same over an epoch.
 
-    `count(batch)` is how many terms the mean `loss` averaged. Gradients then equal those of one process that took
-    the mean over all ranks and the whole window of `accelerator.accumulate`.
+    Call `backward(loss, batch)` in place of `accelerator.backward(loss)`, on every rank. An optimizer step's gradient
+    is then that of its summed loss, over all ranks and accumulated batches, divided by the count of a mean step. It
+    works with any loader.
+
+    Args:
+        accelerator: The job's Accelerator.
+        count: What the loss is a mean of: "examples", "labels" (those of `batch["labels"]` that are not -100), or
+            a function from a batch to the number of terms. None leaves a loss alone that is a sum or weighted already.
+
+    Example:
+        >>> token_mean = TokenMeanLoss(accelerator, count="labels")
+        >>> for batch in loader:
+        ...     with accelerator.accumulate(model):
+        ...         token_mean.backward(model(**batch).loss, batch)
+        ...         optimizer.step()
+        ...         optimizer.zero_grad()
     """
 
-    def __init__(self, accelerator: Accelerator, *, count: Callable[[Any], Any]) -> None:
-        if accelerator.distributed_type in _OUT_OF_REACH:
+    def __init__(self, accelerator: Accelerator, *, count: Count) -> None:
+        if accelerator.distributed_type in _UNSUPPORTED:
             raise RuntimeError(
-                f"{accelerator.distributed_type.value} keeps or reduces gradients out of TokenMeanLoss's reach, so "
-                "they would be wrong. Launch with DDP or FSDP, or weight the loss yourself."
+                f"Under {accelerator.distributed_type.value} the ranks cannot agree on the loss's divisor, so "
+                "gradients would be wrong. Launch with DDP, FSDP or DeepSpeed."
             )
-        self._accelerator, self._count = accelerator, check_count(count)
-        self._weights = LossWeights(accelerator.device, float16=accelerator.mixed_precision == "fp16")
-        self._steps_at_close: int | None = None
+        internals.check_private_names(accelerator)
+        self._accelerator = accelerator
+        self._weights = LossWeights(count)
+        self._weights.counter.watch_models()
+        self._saves_divisor = False  # our loaders save it with their position, and others cannot
+        self._number = accelerator.token_mean_losses = getattr(accelerator, "token_mean_losses", -1) + 1
+        accelerator.register_save_state_pre_hook(self._save_divisor)
+        accelerator.register_load_state_pre_hook(self._load_divisor)
 
-    def backward(self, loss: torch.Tensor, batch: Any, **options: Any) -> None:
-        accelerator, optimizers = self._accelerator, internals.optimizers(self._accelerator)
-        self._check_windows(optimizers)
-        loaders = accelerator.gradient_state.dataloader_references
-        filler = is_filler([loader.step for loader in loaders if isinstance(loader, PreparedLoader)])
-        self._weights.announce(self._count(batch), filler, accelerator.sync_gradients)
-        self._weights.weigh(loss, divided_by=accelerator.gradient_accumulation_steps, just_announced=True)
-        accelerator.backward(loss, **options)
-        self._weights.finish(optimizers)
-        self._steps_at_close = optimizer_steps(accelerator) if accelerator.sync_gradients else None
+    def backward(self, loss: torch.Tensor, batch: Any, **backward_options: Any) -> None:
+        """Runs `accelerator.backward` on the weighted loss.
 
-    def _check_windows(self, optimizers: list[Any]) -> None:
+        Args:
+            loss: The batch's mean loss. Its value is not changed.
+            batch: The batch, which `count` is applied to.
+            backward_options: Passed on to `accelerator.backward`, such as `retain_graph=True`.
+        """
         accelerator = self._accelerator
-        if not optimizers and not accelerator.sync_gradients:
-            raise RuntimeError(
-                "TokenMeanLoss rescales accumulated gradients through the optimizer, and none was prepared. Pass it to "
-                "accelerator.prepare."
-            )
-        if self._steps_at_close is None or accelerator.optimizer_step_was_skipped:
-            return
-        if not stepped_since(accelerator, self._steps_at_close) and any(
-            parameter.grad is not None for o in optimizers for group in o.param_groups for parameter in group["params"]
-        ):
-            raise RuntimeError(
-                "backward was called again before the optimizer stepped, outside a window that Accelerate knows of, so "
-                "the batches would be weighted wrongly. Accumulate with `with accelerator.accumulate(model):`."
-            )
+        accelerator.weights_losses = True
+        loops = [loop for loop in running_loops(accelerator) if loop.is_in_training(batch)]
+        origins = [(loop.loader, loop.take_up(batch)) for loop in loops]
+        self._saves_divisor = len(origins) != 1
+        accumulation = accelerator.gradient_accumulation_steps
+        self._weights.begin_batch(batch, origins, accumulation=accumulation, ends_step=accelerator.sync_gradients)
+        weighted = loss.view_as(loss)  # a node of its own, so that other uses of `loss` keep their gradient
+        self._weights.weigh(weighted, divided_by=accumulation)
+        accelerator.backward(weighted, **backward_options)
+        for loop, (_, step) in zip(loops, origins, strict=True):
+            loop.step_loss = self._weights.step_loss
+            loop.log_throughput(step)
+
+    def _divisor_file(self, folder: str) -> Path:
+        return Path(folder, f"rankwise_divisor_{self._number}.json")
+
+    def _save_divisor(self, models: Any, weights: Any, folder: str) -> None:
+        if self._saves_divisor and self._accelerator.is_local_main_process:
+            self._divisor_file(folder).write_text(json.dumps(self._weights.divisor), encoding="utf-8")
+
+    def _load_divisor(self, models: Any, folder: str) -> None:
+        if self._divisor_file(folder).exists():
+            self._weights.divisor = json.loads(self._divisor_file(folder).read_text(encoding="utf-8"))

@@ -5,29 +5,39 @@ from functools import partial
 from accelerate import Accelerator, DistributedType
 from accelerate.utils import send_to_device
 
+from accelerate_ext import internals
 from accelerate_ext.gather import gather_for_metrics
 from accelerate_ext.loader import PreparedLoader
-from rankwise.loading.base import EpochLoader
+from rankwise.loading.loader import Batch, Loader
 
 
-def prepare_loader(accelerator: Accelerator, loader: EpochLoader) -> PreparedLoader:
-    """Fits one of our loaders to the job, in place of `accelerator.prepare`.
+def prepare_loader(accelerator: Accelerator, loader: Loader[Batch] | PreparedLoader[Batch]) -> PreparedLoader[Batch]:
+    """Fits one of our loaders to the job, in place of `accelerator.prepare`. Every rank must call.
 
-    It gets the dataloader rank and device placement, `accumulate` steps on its last batch, `save_state` and
-    `load_state` keep its position, and `gather_for_metrics` takes its uneven batches.
+    The loader gets its dataloader rank and device placement, `accumulate` steps on its last batch, `save_state` and
+    `load_state` keep its position, and `gather_for_metrics` takes its uneven batches. With `step_tokens`, the
+    Accelerator gets the accumulation that the loader needs.
+
+    Args:
+        accelerator: The job's Accelerator.
+        loader: One of our loaders. Put any wrapper, such as a prefetcher, around the result.
+
+    Example:
+        >>> loader = prepare_loader(accelerator, BucketLoader(dataset, lengths, max_tokens=4096))
     """
     if isinstance(loader, PreparedLoader):
         return loader
-    if not isinstance(loader, EpochLoader):
+    if not isinstance(loader, Loader):
         raise TypeError(
             f"prepare_loader cannot set epochs on or resume a {type(loader).__name__}. Give it "
             "BucketLoader(dataset, lengths, max_tokens=...), and give ordinary loaders to accelerator.prepare."
         )
+    internals.check_private_names(accelerator)
     loader.membership.bind(*(loader.membership.given or dataloader_ranks(accelerator)))
+    prepared = PreparedLoader(accelerator, loader)
     if accelerator.device_placement:
         non_blocking = accelerator.dataloader_config.non_blocking
-        loader.to_device = partial(send_to_device, device=accelerator.device, non_blocking=non_blocking)
-    prepared = PreparedLoader(accelerator, loader)
+        prepared.loop.to_device = partial(send_to_device, device=accelerator.device, non_blocking=non_blocking)
     accelerator.register_for_checkpointing(prepared)
     # Accelerate has no hook for this, so it is replaced on this one object.
     accelerator.gather_for_metrics = partial(gather_for_metrics, accelerator)
@@ -35,6 +45,7 @@ def prepare_loader(accelerator: Accelerator, loader: EpochLoader) -> PreparedLoa
 
 
 def dataloader_ranks(accelerator: Accelerator) -> tuple[int, int]:
+    """The number of dataloader ranks, and this process's. Ranks that hold parts of one model share one."""
     if accelerator.distributed_type in (DistributedType.MEGATRON_LM, DistributedType.XLA):
         raise RuntimeError(
             f"Under {accelerator.distributed_type.value} the ranks cannot check that they share one plan, so "

@@ -3,18 +3,23 @@
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import DataLoader
 
 from lightning_ext import internals
-from lightning_ext.feed import Feed, batch_steps, feeds_among
-from lightning_ext.resume import FitPosition
-from rankwise.loading.base import EpochLoader
-from rankwise.loading.fillers import MetricRollback
+from lightning_ext.accumulation import Accumulation
+from lightning_ext.feed import Feed, batch_origins, feeds_among
+from lightning_ext.fit import Fit
+from lightning_ext.loss import TokenMeanLoss
 from rankwise.loading.guards import BARE_SAMPLER
-from rankwise.loading.results import Results
 from rankwise.loading.sampler import DistributedBucketSampler
+from rankwise.loading.wrappers import loader_inside
+from rankwise.training import optimizers
+from rankwise.training.metrics import MetricRollback
+from rankwise.training.predictions import Results
+from rankwise.training.weights import UNWEIGHTED
 
 _STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 
@@ -22,32 +27,47 @@ _STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 class Bucketing(Callback):
     """Gives our loaders their dataloader rank and epoch, and keeps their position in checkpoints.
 
-    It also keeps fillers out of metrics, weights logged means by examples, and has `predict` return one result for
-    each example in dataset order. Other loaders are sharded as usual.
+    It sets the accumulation where a loader sizes the optimizer steps, keeps fillers out of metrics, weights logged
+    means by examples, and has `predict` return one result for each example in dataset order. Other loaders are
+    sharded as usual. It moves itself to the front of the callbacks, so that the others see the loader's true state.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[Bucketing(), TokenMeanLoss(count="labels")])
+        >>> trainer.fit(module, BucketLoader(dataset, lengths, max_tokens=4096, collate_fn=PadCollator()))
     """
 
     def __init__(self) -> None:
-        self._position = FitPosition()
-        self._rollback = MetricRollback(spared=internals.LOGGED_VALUE)
+        self._accumulation = Accumulation()
+        self._fit = Fit(self._accumulation)
+        self._rollback = MetricRollback()
         self._results: dict[int, Results] = {}
+        self._has_seen_backward = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        internals.check_private_names(trainer)
+        trainer.callbacks = sorted(trainer.callbacks, key=lambda callback: callback is not self)  # type: ignore[attr-defined]
         if stage == "fit":
-            self._position = FitPosition()
+            self._accumulation.give_back(trainer)
+            self._fit = Fit(self._accumulation)
         internals.adopt_loaders(trainer, partial(self._adopt, trainer))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._rollback.take_back()
+        optimizers.stop_listening(self)
         internals.restore_trainer(trainer)
         for feed in feeds_among(internals.all_loaders(trainer)):
-            feed.loader.stop_workers()
+            feed.release()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._fit.recorder.failed = True
         self.teardown(trainer, pl_module, "")
 
-    def _adopt(self, trainer: Trainer, loader: Any, training: bool) -> Feed | None:
-        loader = loader.loader if isinstance(loader, Feed) else loader  # a CombinedLoader keeps what it was given
-        if not isinstance(loader, EpochLoader):
-            samplers = (loader.sampler, loader.batch_sampler) if isinstance(loader, DataLoader) else ()
+    def _adopt(self, trainer: Trainer, iterable: Any, training: bool) -> Feed | None:
+        if isinstance(iterable, Feed):  # a CombinedLoader keeps what it was given
+            iterable = iterable.iterable
+        loader = loader_inside(iterable)
+        if loader is None:
+            samplers = (iterable.sampler, iterable.batch_sampler) if isinstance(iterable, DataLoader) else ()
             if any(isinstance(sampler, DistributedBucketSampler) for sampler in samplers):
                 raise RuntimeError(BARE_SAMPLER)
             return None
@@ -58,67 +78,91 @@ class Bucketing(Callback):
                     "would be wrong. Have it take `batch`."
                 )
         loader.membership.bind(**trainer.distributed_sampler_kwargs or {})
-        return Feed(loader, trainer.current_epoch, waiting=training and self._position.waiting)
+        if training:
+            return self._fit.adopt(trainer, iterable, loader)
+        return Feed(iterable, loader, epoch=None, before_pass=None)
+
+    # Training
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._position.save(trainer, checkpoint)
+        self._fit.save(trainer, checkpoint)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
-            self._position.load(checkpoint)
+            self._fit.load(trainer, checkpoint)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._position.start(trainer)
+        self._fit.start(trainer)
+        if self._fit.recorder.feeds and not pl_module.automatic_optimization:
+            optimizers.listen(self)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._position.begin_epoch(trainer)
-        self._look_for_metrics_again()
+        self._fit.begin_epoch(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._position.begin_batch(trainer, batch_idx)
         self._begin_batch(trainer, pl_module, batch, batch_idx)
+        self._fit.begin_batch(trainer, batch_idx)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        if self._has_seen_backward or not self._fit.recorder.feeds:
+            return
+        if not any(isinstance(callback, TokenMeanLoss) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+            raise RuntimeError(UNWEIGHTED.format(fix="Add lightning_ext.TokenMeanLoss(count=...) to the callbacks."))
+        self._has_seen_backward = True
+
+    def before_optimizer_step(self) -> None:
+        """Under manual optimization, checks what Lightning would otherwise see to."""
+        if not self._has_seen_backward:
+            fix = "Call self.manual_backward(loss), with lightning_ext.TokenMeanLoss(count=...) among the callbacks."
+            raise RuntimeError(UNWEIGHTED.format(fix=fix))
+        for feed in self._fit.recorder.feeds:
+            feed.loader.check_loop_accumulates(feed.step)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._position.end_batch(trainer)
+        self._fit.end_batch(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._position.end_epoch(trainer)
+        self._rollback.take_back()
+        self._fit.recorder.end_epoch(trainer)
 
-    def _look_for_metrics_again(self, *_: Any, **__: Any) -> None:
-        self._rollback = MetricRollback(spared=internals.LOGGED_VALUE)
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fit.recorder.validated = True
+
+    # Metrics
 
     def _begin_batch(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        steps = [step for _, step in batch_steps(trainer, batch_idx, dataloader_idx)]
+        self._rollback.take_back()
+        for feed in feeds_among(internals.batch_loaders(trainer, dataloader_idx)):
+            feed.take_up(batch_idx)
+        if trainer.predicting:
+            return
+        steps = [step for _, step in batch_origins(trainer, dataloader_idx)]
         filler = bool(steps) and all(step.filler for step in steps)
-        internals.weigh_logged_means(trainer, len(steps[0].indices) if len(steps) == 1 else None, filler)
+        internals.weigh_logged_means(trainer, len(steps[0].indices) if len(steps) == 1 else None, filler=filler)
         if filler:
-            self._rollback.save()
-            internals.after_batch_hooks(trainer, self._rollback.restore)
+            self._rollback.begin()
 
-    on_validation_epoch_start = on_test_epoch_start = _look_for_metrics_again
+    def _end_filler(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A filler's updates are taken back only now, as any callback's or the module's last hook may make some."""
+        self._rollback.take_back()
+
     on_validation_batch_start = on_test_batch_start = _begin_batch
+    on_validation_start = on_validation_epoch_end = on_test_epoch_end = _end_filler
+
+    # Predictions
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._results = {}
 
     def on_predict_batch_start(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        # Prediction writers get these.
-        for _, step in batch_steps(trainer, batch_idx, dataloader_idx):
-            trainer.predict_loop.current_batch_indices = indices = [] if step.filler else step.indices
+        self._begin_batch(trainer, pl_module, batch, batch_idx, dataloader_idx)
+        for _, step in batch_origins(trainer, dataloader_idx):
+            indices = [] if step.filler else step.indices
+            trainer.predict_loop.current_batch_indices = indices  # prediction writers get these
             trainer.predict_loop.epoch_batch_indices[dataloader_idx].append(indices)
 
     def on_predict_batch_end(
@@ -130,9 +174,9 @@ class Bucketing(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        for feed, step in batch_steps(trainer, batch_idx, dataloader_idx):
-            if trainer.predict_loop.return_predictions:
-                self._results.setdefault(dataloader_idx, Results(feed.loader)).add(step, outputs)
+        if trainer.predict_loop.return_predictions:
+            for loader, step in batch_origins(trainer, dataloader_idx):
+                self._results.setdefault(dataloader_idx, Results(loader.source.examples)).add(step, outputs)
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         results, self._results = self._results, {}

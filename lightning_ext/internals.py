@@ -1,17 +1,60 @@
-"""Every use of Lightning's private names. tests/lightning/test_internals.py fails when one moves."""
+"""Every use of Lightning's private names. `check_private_names` raises when a release has moved one.
 
+Where Lightning has no hook, a method is replaced on the one Trainer that we were given, until its run ends.
+"""
+
+import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.loops.fit_loop import RestartStage
-from lightning.pytorch.loops.utilities import _is_max_limit_reached
 from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
-from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 from lightning.pytorch.trainer.states import RunningStage
 
-LOGGED_VALUE = _ResultMetric
+from rankwise.extras import require_names
+from rankwise.loading.guards import LOADER_MISUSE, SAMPLER_MISUSE
+
+_TRAINER_NAMES = (
+    "_data_connector._prepare_dataloader",
+    "_logger_connector._progress_bar_metrics",
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop._restart_stage",
+    "fit_loop._resuming_from_checkpoint",
+    "fit_loop._should_accumulate",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop._results.batch_size",
+    "fit_loop.epoch_loop._results.update_metrics",
+    "fit_loop.epoch_loop._skip_next_val",
+    "fit_loop.epoch_loop.batch_progress.is_last_batch",
+    "fit_loop.epoch_loop.on_advance_end",
+    "fit_loop.epoch_loop.reset",
+    "predict_loop._predictions",
+    "predict_loop.current_batch_indices",
+    "predict_loop.epoch_batch_indices",
+)
+
+
+def check_private_names(trainer: Any) -> None:
+    """Raises if this Trainer lacks a name that this file relies on."""
+    package = next(name for kind in type(trainer).__mro__ if (name := _package_of(kind)))
+    guarded = [module for module in {**LOADER_MISUSE, **SAMPLER_MISUSE} if module.startswith(f"{package}.")]
+    require_names(package, trainer, _TRAINER_NAMES, modules=guarded)
+    require_names(package, type(trainer), ["_active_loop", "_results"])  # these have no value until a stage begins
+    results = trainer.fit_loop.epoch_loop._results
+    parameters = inspect.signature(type(results).update_metrics).parameters
+    if list(parameters) != ["self", "key", "value", "batch_size"]:
+        require_names(package, results, ["update_metrics(key, value, batch_size)"])
+
+
+def _package_of(kind: type) -> str | None:
+    package = kind.__module__.partition(".")[0]
+    return package if package in ("lightning", "pytorch_lightning") else None
 
 
 @contextmanager
@@ -35,30 +78,36 @@ def adopt_loaders(trainer: Any, adopt: Callable[[Any, bool], Any]) -> None:
 
     def prepare(dataloader: Any, shuffle: bool, mode: RunningStage) -> Any:
         adopted = adopt(dataloader, mode == RunningStage.TRAINING)
-        return type(connector)._prepare_dataloader(connector, dataloader, shuffle, mode) if adopted is None else adopted
+        if adopted is None:
+            return type(connector)._prepare_dataloader(connector, dataloader, shuffle, mode)
+        return adopted
 
     connector._prepare_dataloader = prepare
 
 
 def restore_trainer(trainer: Any) -> None:
     """Takes off all that this file put on the Trainer, which must stay picklable."""
-    vars(trainer._data_connector).pop("_prepare_dataloader", None)
-    vars(trainer._logger_connector).pop("on_batch_end", None)
-    vars(trainer.fit_loop.epoch_loop).pop("reset", None)
     epoch_loop = trainer.fit_loop.epoch_loop
+    vars(trainer._data_connector).pop("_prepare_dataloader", None)
+    vars(epoch_loop).pop("reset", None)
     for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         vars(loop._results).pop("update_metrics", None)
 
 
 def all_loaders(trainer: Any) -> list[Any]:
+    """The loaders of all of the Trainer's loops."""
     fit = trainer.fit_loop
     loops = (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
-    return [loader for loop in loops if loop._combined_loader is not None for loader in loop._combined_loader.flattened]
+    return [loader for loop in loops for loader in _loaders_of(loop)]
 
 
 def train_loaders(trainer: Any) -> list[Any]:
-    combined = trainer.fit_loop._combined_loader
-    return [] if combined is None else combined.flattened
+    """The training loop's loaders."""
+    return _loaders_of(trainer.fit_loop)
+
+
+def _loaders_of(loop: Any) -> list[Any]:
+    return [] if loop._combined_loader is None else loop._combined_loader.flattened
 
 
 def batch_loaders(trainer: Any, dataloader_idx: int) -> list[Any]:
@@ -68,27 +117,46 @@ def batch_loaders(trainer: Any, dataloader_idx: int) -> list[Any]:
 
 
 def closes_window(trainer: Any) -> bool:
+    """Whether the optimizer steps on the current batch."""
     return not trainer.fit_loop._should_accumulate()
 
 
 def closes_epoch(trainer: Any) -> bool:
+    """Whether the current batch is the epoch's last."""
     return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
 
 
+def mark_last_batch(trainer: Any) -> None:
+    """Makes the Trainer step the optimizer on the current batch, and end the epoch after it."""
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+
+
 def was_stopped(trainer: Any) -> bool:
-    return bool(trainer.should_stop or _is_max_limit_reached(trainer.global_step, trainer.max_steps))
+    """Whether the fit is ending because of `should_stop` or `max_steps`."""
+    return bool(trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
+
+
+def completed_epochs(trainer: Any) -> int:
+    """The epochs whose very last hook and scheduler have run."""
+    return int(trainer.fit_loop.epoch_progress.current.completed)
 
 
 def logger_step(trainer: Any) -> int:
+    """The step that loggers are given. It moves on when the last of an optimizer step's work is done."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
+def set_logger_step(trainer: Any, step: int) -> None:
+    """The inverse of `logger_step`."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
 def shown_metrics(trainer: Any) -> dict[str, float]:
-    """The last values that Lightning made floats of. Its public property would read the device again."""
+    """The last values that Lightning made floats of. Its public property would read the device a second time."""
     return dict(trainer._logger_connector._progress_bar_metrics)
 
 
-def weigh_logged_means(trainer: Any, examples: int | None, filler: bool) -> None:
+def weigh_logged_means(trainer: Any, examples: int | None, *, filler: bool) -> None:
     """Makes this batch count in `self.log`'s epoch values by its examples, and a filler not at all."""
     results = trainer._results
 
@@ -97,23 +165,13 @@ def weigh_logged_means(trainer: Any, examples: int | None, filler: bool) -> None
         left_out = filler and logged.is_tensor and logged.meta.on_epoch and "epoch" not in logged.meta.fx
         before = logged.value if left_out else None
         # Lightning averages the ranks' counts, which truncates them unless they are floats.
-        type(results).update_metrics(results, key, value, batch_size * (0.0 if left_out else 1.0))
+        weight = 0.0 if left_out else float(batch_size)
+        type(results).update_metrics(results, key, value, weight)
         if left_out:
             logged.value = before
 
-    results.update_metrics, results.batch_size = update_metrics, examples
-
-
-def after_batch_hooks(trainer: Any, action: Callable[[], None]) -> None:
-    """Runs `action` once, when every callback's and the module's batch-end hook has run."""
-    connector = trainer._logger_connector
-
-    def on_batch_end() -> None:
-        del connector.on_batch_end
-        action()
-        connector.on_batch_end()
-
-    connector.on_batch_end = on_batch_end
+    results.update_metrics = update_metrics
+    results.batch_size = examples
 
 
 def predictions(trainer: Any) -> list[list[Any]]:
@@ -122,54 +180,82 @@ def predictions(trainer: Any) -> list[list[Any]]:
 
 
 def refresh_train_limits(trainer: Any) -> None:
-    """Lightning reads the loaders' lengths once, but an epoch resumed on other ranks has a length of its own."""
+    """Lightning reads the loaders' lengths once, but a resumed epoch may have a length of its own."""
     loop = trainer.fit_loop
     combined = loop._combined_loader
+    lengths = [math.inf if (length := sized_len(loader)) is None else length for loader in combined.flattened]
+    # In place, as the running iterator holds this list.
+    combined.limits[:] = [_parse_num_batches(RunningStage.TRAINING, n, trainer.limit_train_batches) for n in lengths]
+    interval = trainer.val_check_interval
+    if trainer.val_check_batch is not None and isinstance(interval, int):
+        trainer.val_check_batch = interval
     if loop._data_fetcher.length is None:
         return
-    combined.limits[:] = [  # in place, as the running iterator holds this list
-        _parse_num_batches(RunningStage.TRAINING, len(loader), trainer.limit_train_batches)
-        for loader in combined.flattened
-    ]
     loop.max_batches = loop._data_fetcher.length = len(combined)
-    if trainer.val_check_batch is not None and isinstance(trainer.val_check_interval, float):
-        trainer.val_check_batch = max(1, int(loop.max_batches * trainer.val_check_interval))
+    if trainer.val_check_batch is not None and isinstance(interval, float):
+        trainer.val_check_batch = max(1, int(loop.max_batches * interval))
 
 
 def saved_counters(checkpoint: dict[str, Any]) -> tuple[int, bool, int, int]:
     """By Lightning's own counters: the epoch to run next, whether it was begun, all batches, and logger steps."""
     loop = checkpoint["loops"]["fit_loop"]
-    epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
-    open_epoch = epochs["started"] > epochs["processed"] and batches["current"]["ready"] > 0
-    steps = loop["epoch_loop.state_dict"].get("_batches_that_stepped", 0)
-    epoch = epochs["processed"] + (open_epoch and batches["is_last_batch"])
-    return epoch, open_epoch and not batches["is_last_batch"], batches["total"]["processed"], steps
+    epochs = loop["epoch_progress"]["current"]
+    batches = loop["epoch_loop.batch_progress"]
+    epoch_is_open = epochs["started"] > epochs["processed"] and batches["current"]["ready"] > 0
+    at_last_batch = epoch_is_open and batches["is_last_batch"]
+    interrupted = epoch_is_open and not at_last_batch
+    logged = loop["epoch_loop.state_dict"].get("_batches_that_stepped", 0)
+    return epochs["processed"] + at_last_batch, interrupted, batches["total"]["processed"], logged
 
 
-def reopen_epoch(checkpoint: dict[str, Any], epoch: int) -> None:
-    """Lightning counts an epoch that `max_steps` cut short as done, and might then not start at all."""
+def set_saved_epoch(checkpoint: dict[str, Any], epoch: int) -> None:
+    """Has Lightning wake in `epoch` at the latest. It counts one that `max_steps` cut short as done."""
     for counters in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
-        counters["processed"], counters["completed"] = (
-            min(epoch, counters[name]) for name in ("processed", "completed")
-        )
+        for name in ("processed", "completed"):
+            counters[name] = min(epoch, counters[name])
 
 
-def continue_fit_at(trainer: Any, epoch: int, batches: int, total_batches: int, logged_steps: int) -> None:
+def go_to_end_of_last_batch(trainer: Any, epoch: int, batches: int, total_batches: int) -> None:
+    """Puts the fit loop just after the batch that comes before this place, which may be in the epoch before."""
+    at_epoch_end = not batches
+    if at_epoch_end:
+        length = trainer.num_training_batches
+        epoch, batches = epoch - 1, 0 if math.isinf(length) else length
+    _set_counters(trainer, epoch, batches, total_batches)
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = at_epoch_end
+
+
+def finish_batch(trainer: Any, *, logger_step: int, validated: bool) -> None:
+    """Runs what follows a training batch's hooks: a validation that is due, and schedulers that follow a metric."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    epoch_loop._batches_that_stepped = logger_step
+    epoch_loop._skip_next_val = validated
+    epoch_loop.on_advance_end(trainer.fit_loop._data_fetcher)
+
+
+def continue_fit_at(trainer: Any, epoch: int, batches: int, total_batches: int) -> None:
     """Puts the fit loop where an unbroken run would be, in place of Lightning's guess from its counters."""
+    loop = trainer.fit_loop
+    epoch_loop = loop.epoch_loop
+    _set_counters(trainer, epoch, batches, total_batches)
+    if batches:
+        loop.epoch_progress.increment_ready()
+        loop.epoch_progress.increment_started()
+        loop._restart_stage = RestartStage.RESTARTED_MID_EPOCH
+        loop._resuming_from_checkpoint = True
+        epoch_loop.reset = lambda: vars(epoch_loop).pop("reset")  # would zero the batch count; skipped once
+    if loop._data_fetcher.length is None and (batches or not epoch):
+        # Lightning read ahead before the position was known, and in these cases it would keep that iterator.
+        iter(loop._data_fetcher)
+
+
+def _set_counters(trainer: Any, epoch: int, batches: int, total_batches: int) -> None:
     loop = trainer.fit_loop
     epoch_loop = loop.epoch_loop
     for part in (loop, epoch_loop, epoch_loop.val_loop):
         part.on_iteration_done()  # ends its restart
-    for progress in (loop.epoch_progress, epoch_loop.batch_progress):
-        progress.reset()
+    loop.epoch_progress.reset()
     loop.epoch_progress.increment_by(epoch)
+    epoch_loop.batch_progress.reset()
     epoch_loop.batch_progress.total.increment_by(total_batches)
-    epoch_loop._batches_that_stepped = logged_steps
-    if batches:
-        loop.epoch_progress.increment_ready()
-        loop.epoch_progress.increment_started()
-        epoch_loop.batch_progress.current.increment_by(batches)
-        loop._restart_stage, loop._resuming_from_checkpoint = RestartStage.RESTARTED_MID_EPOCH, True
-        epoch_loop.reset = lambda: vars(epoch_loop).pop("reset")  # would zero the batch count; skipped once
-    if loop._data_fetcher.length is None and (batches or not epoch):
-        iter(loop._data_fetcher)  # it read ahead before the position was known
+    epoch_loop.batch_progress.current.increment_by(batches)

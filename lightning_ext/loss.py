@@ -1,54 +1,65 @@
-"""The callback that makes each optimizer step's gradient that of one mean over all ranks and batches."""
+"""The callback that makes every example, or every label, weigh the same."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import SingleDeviceXLAStrategy, XLAStrategy
 
 from lightning_ext import internals
-from lightning_ext.feed import batch_steps
-from rankwise.loading.weights import LossWeights, check_count, is_filler
+from lightning_ext.feed import batch_origins
+from rankwise.training.counts import Count
+from rankwise.training.weights import LossWeights
 
 
 class TokenMeanLoss(Callback):
-    """`count(batch)` is how many terms the mean loss from `training_step` averaged.
+    """Weights each batch's mean loss, so that every example or label weighs the same over an epoch.
 
-    Gradients then equal those of one process that took the mean over all ranks and the whole accumulation
-    window. The loss's value is unchanged. It costs one small all-reduce an optimizer step, and works with any loader.
+    An optimizer step's gradient is then that of its summed loss, over all ranks and accumulated batches, divided by
+    the count of a mean step. The loss's value is unchanged. It works with any loader. Under manual optimization it
+    weights every loss that goes to `self.manual_backward`; do not divide those for accumulation.
+
+    Args:
+        count: What the loss is a mean of: "examples", "labels" (those of `batch["labels"]` that are not -100), or
+            a function from a batch to the number of terms. None leaves a loss alone that is a sum or weighted already.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[Bucketing(), TokenMeanLoss(count="labels")])
     """
 
-    _weights: LossWeights
+    def __init__(self, count: Count) -> None:
+        self.weights = LossWeights(count)
 
-    def __init__(self, count: Callable[[Any], Any]) -> None:
-        self._count = check_count(count)
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.weights.divisor)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        strategy = trainer.strategy
-        if not pl_module.automatic_optimization:
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.weights.divisor = dict(state_dict)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if "XLA" in type(trainer.strategy).__name__:
             raise RuntimeError(
-                "TokenMeanLoss cannot see which backward calls make one optimizer step under manual optimization, so "
-                "gradients would be wrong. Use automatic optimization, or remove the callback and weight the loss."
+                f"Under {type(trainer.strategy).__name__} the ranks cannot agree on the loss's divisor, so gradients "
+                "would be wrong. Use a DDP, FSDP, DeepSpeed or model-parallel strategy."
             )
-        if strategy.handles_gradient_accumulation or isinstance(strategy, (XLAStrategy, SingleDeviceXLAStrategy)):
-            raise RuntimeError(
-                f"{type(strategy).__name__} keeps or reduces gradients out of TokenMeanLoss's reach, so they would be "
-                "wrong. Use a DDP, FSDP or model-parallel strategy, or remove the callback."
-            )
-        self._weights = LossWeights(strategy.root_device, float16=trainer.precision.startswith("16"))
+        if not trainer.global_step:  # a new run, perhaps on other data
+            self.weights.divisor = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.weights.counter.watch_models()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.weights.counter.stop_watching()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if batch_idx % trainer.accumulate_grad_batches == 0:
-            self._weights.reset()  # Lightning drops the gradients of a window that was cut short
-        filler = is_filler([step for _, step in batch_steps(trainer, batch_idx)])
-        self._weights.announce(self._count(batch), filler, internals.closes_window(trainer))
+        self.weights.begin_batch(
+            batch,
+            batch_origins(trainer),
+            accumulation=trainer.accumulate_grad_batches,
+            ends_step=internals.closes_window(trainer),
+            divisor_in_loader=False,  # the Trainer may replace its loaders, and saves this callback's state
+        )
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
-        self._weights.weigh(loss, divided_by=trainer.accumulate_grad_batches)
-
-    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._weights.finish(trainer.optimizers)
-
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        self._weights.finish(trainer.optimizers)  # in case training_step skipped the window's last batch
+        self.weights.weigh(loss, divided_by=trainer.accumulate_grad_batches, is_divided=True)

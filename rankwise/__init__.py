@@ -9,13 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rankwise.api import *  # noqa: F403
+    from rankwise.training.loss import TokenMeanLoss  # noqa: F401
 
-_WITHOUT_TORCH = {"Buckets": "planning", "FixedShapes": "planning", "read_lengths": "lengths.manifests"}
+_HOMES = {
+    # These need no torch.
+    "Buckets": "planning",
+    "FixedShapes": "planning",
+    "read_lengths": "lengths.manifests",
+    # Each adapter has its own class of this name, so it is not among the names that they share.
+    "TokenMeanLoss": "training.loss",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__all__" or not (name.startswith("_") or find_spec(f"rankwise.{name}")):
-        module = import_module(f"rankwise.{_WITHOUT_TORCH.get(name, 'api')}")
+    if name == "__all__":
+        return [*import_module("rankwise.api").__all__, "TokenMeanLoss"]
+    is_submodule = name.startswith("_") or find_spec(f"rankwise.{name}")
+    if not is_submodule:
+        module = import_module(f"rankwise.{_HOMES.get(name, 'api')}")
         if hasattr(module, name):
             return getattr(module, name)
     raise AttributeError(f"module 'rankwise' has no attribute {name!r}")

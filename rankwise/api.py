@@ -4,28 +4,23 @@ from rankwise.distributed import rings
 from rankwise.distributed.rings import *  # noqa: F403
 from rankwise.lengths.cache import compute_lengths
 from rankwise.lengths.manifests import read_lengths
-from rankwise.loading.budget import find_max_tokens
+from rankwise.training.budget import find_max_tokens
 from rankwise.loading.collate import PadCollator
-from rankwise.loading.loader import BucketLoader
-from rankwise.loading.position import PositionError
+from rankwise.loading.bucket_loader import BucketLoader
+from rankwise.state.position import PositionError, StepInfo
 from rankwise.loading.sampler import DistributedBucketSampler
-from rankwise.loading.streams.chain import BucketChainLoader
-from rankwise.loading.streams.exchange import StreamError
-from rankwise.loading.streams.loader import StreamBucketLoader
 from rankwise.planning import Buckets, FixedShapes
 from rankwise.progress import print_once
 from rankwise.watchdog.watchdog import Watchdog
 
 __all__ = [
-    "BucketChainLoader",
     "BucketLoader",
     "Buckets",
     "DistributedBucketSampler",
     "FixedShapes",
     "PadCollator",
     "PositionError",
-    "StreamBucketLoader",
-    "StreamError",
+    "StepInfo",
     "Watchdog",
     "compute_lengths",
     "find_max_tokens",

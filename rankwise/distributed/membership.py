@@ -15,6 +15,8 @@ _JOB_SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SI
 
 
 class Share(NamedTuple):
+    """The part of the data that this process reads."""
+
     replicas: int
     rank: int
     seed: int
@@ -57,13 +59,13 @@ class Membership:
 
     def bind(self, num_replicas: int = 1, rank: int = 0) -> None:
         """Takes the dataloader rank from a framework."""
-        replicas = num_replicas
-        if self.given not in (None, (replicas, rank)):
+        if self.given not in (None, (num_replicas, rank)):
             raise ValueError(
                 f"The loader was given (num_replicas, rank) = {self.given}, but the strategy makes it "
-                f"{(replicas, rank)}, so examples would be lost or repeated. Leave both arguments out."
+                f"{(num_replicas, rank)}, so examples would be lost or repeated. Leave both arguments out."
             )
-        self._bound, self._agreed = (replicas, rank), None
+        self._bound = num_replicas, rank
+        self._agreed = None
 
     def adopt(self, seed: int | None) -> None:
         """Continues with a checkpoint's seed, unless the user gave one."""
@@ -72,15 +74,19 @@ class Membership:
 
     @property
     def known_seed(self) -> int | None:
+        """The seed as far as it is known without asking the other ranks."""
         return self._agreed[1].seed if self._agreed else self._seed
 
-    def ranks(self) -> tuple[int, int]:
-        """The number of dataloader ranks, and this one. No communication."""
+    def ranks(self, *, required: bool = True) -> tuple[int, int]:
+        """The number of dataloader ranks, and this one. No communication.
+
+        Before a launched job has its process group they are unknown: an error, or (1, 0) if not `required`.
+        """
         if known := self._bound or self.given:
             return known
         if dist.is_initialized():
             return dist.get_world_size(), dist.get_rank()
-        if launched := _launched_size():
+        if required and (launched := _launched_size()):
             raise RuntimeError(
                 f"This process is one of several ({launched}) but no process group is open, so each would read "
                 "all the data. Use the loader after init_process_group or Accelerator(), leave it to a Trainer "

@@ -1,11 +1,11 @@
 """Stops a framework from sharding or driving our objects without its adapter.
 
-Neither framework has a hook for this, and both go wrong silently, so we look at who is calling.
-tests/lightning/test_internals.py fails when a release moves these modules.
+Neither framework has a hook for this, and both would go wrong silently. So this is the one place that looks at who
+is calling. Each adapter checks at its start that the modules named here still exist.
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 _ACCELERATE = (
     "accelerator.prepare would shard this loader a second time and lose examples. Use "
@@ -14,8 +14,8 @@ _ACCELERATE = (
 )
 _NO_CALLBACK = (
     "Without its callback the Trainer would resume this loader wrongly and skew logged means. Pass "
-    "callbacks=[lightning_ext.Bucketing()] to a Trainer from the `lightning` package, and use "
-    "limit_train_batches in place of overfit_batches."
+    "callbacks=[lightning_ext.Bucketing()] to the Trainer, and use limit_train_batches in place of overfit_batches. "
+    "A wrapper around the loader must keep it in an attribute, and iterate it once in each __iter__."
 )
 BARE_SAMPLER = (
     "Lightning would rebuild or shard a DataLoader over DistributedBucketSampler, and cannot resume it. Use "
@@ -35,20 +35,15 @@ SAMPLER_MISUSE = {
     "lightning_fabric.utilities.distributed": BARE_SAMPLER,
     **{f"{package}.utilities.data": BARE_SAMPLER for package in _TRAINERS},
 }
-FABRIC_EPOCH_COUNTER = "lightning.fabric.utilities.data"
 
 
-def callers(depth: int = 1) -> list[str]:
-    """The modules that called the function that asks, nearest first."""
+def refuse_callers(misuse: Mapping[str, str], *, depth: int) -> None:
+    """Raises the message for a module of `misuse` that is among the asking function's nearest `depth` callers."""
     frame = sys._getframe(1).f_back
-    names: list[str] = []
-    while frame is not None and len(names) < depth:
-        names.append(frame.f_globals.get("__name__", ""))
+    for _ in range(depth):
+        if frame is None:
+            return
+        message = misuse.get(frame.f_globals.get("__name__", ""))
+        if message is not None:
+            raise RuntimeError(message)
         frame = frame.f_back
-    return names
-
-
-def refuse(misuse: Mapping[str, str], modules: Sequence[str]) -> None:
-    for module in modules:
-        if module in misuse:
-            raise RuntimeError(misuse[module])

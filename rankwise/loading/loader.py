@@ -1,134 +1,287 @@
-"""The loader for datasets whose lengths are known."""
+"""The one loader. `BucketLoader` and its siblings only give it a source."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import fields, replace
+from typing import Any, Generic, TypeVar
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
-from rankwise.distributed.membership import Share
-from rankwise.loading.base import SAMPLER_OPTIONS, EpochLoader, Steps, take_options
-from rankwise.loading.position import Position, Step, continue_schedule, write_state
-from rankwise.loading.sampler import DistributedBucketSampler, digest
-from rankwise.loading.schedule import PlannedSteps
-from rankwise.loading.workers import BatchMaker
-from rankwise.planning import Planner
-from rankwise.planning.arrays import Bools
-from rankwise.planning.lengths import unit_of
-from rankwise.planning.planner import item_examples
+from rankwise.distributed.membership import Membership
+from rankwise.loading.guards import LOADER_MISUSE, refuse_callers
+from rankwise.loading.loop import Loop, UserLoop
+from rankwise.loading.step_size import StepSizing, recount
+from rankwise.planning.options import one_of, whole_number
+from rankwise.sources.base import Batches, OnMismatch, ReadContext, Source, restart_or_raise
+from rankwise.sources.workers import WorkerOptions
+from rankwise.state.format import LoaderState, read_state, write_state
+from rankwise.state.position import Position, PositionError, StepInfo
+from rankwise.state.tracker import Tracker
+from rankwise.training.divisor import Divisors
+from rankwise.training.metrics import FillerGuard
+from rankwise.training.schedules import Horizon
+
+Batch = TypeVar("Batch")
 
 
-class BucketLoader(EpochLoader):
-    """A DataLoader over `DistributedBucketSampler`'s batches that resumes exactly, on any number of ranks.
+class Loader(DataLoader[Any], Generic[Batch]):
+    """Reads a source epoch by epoch, and resumes exactly. Every rank must iterate.
 
-    It takes the sampler's options and the DataLoader's, and can be built before the process group exists.
-    Every rank must iterate. `on_mismatch="restart"` starts an epoch afresh where its saved position would be
-    refused.
+    It is a DataLoader so that code which asks for one, such as Fabric's, takes it. Its first methods are for users,
+    and the rest for the adapters.
     """
+
+    dataset: Any
 
     def __init__(
         self,
-        dataset: Any,
-        lengths: Any,
+        source: Source,
+        membership: Membership,
+        workers: WorkerOptions,
         *,
-        max_tokens: float | Sequence[float],
-        on_mismatch: str = "error",
-        **options: Any,
+        collate_fn: Callable[[list[Any]], Batch] | None,
+        on_mismatch: OnMismatch,
+        keep_step_size: bool,
     ) -> None:
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-            raise TypeError(f"A {type(dataset).__name__} cannot be read by index. Use StreamBucketLoader for it.")
-        self.buckets = DistributedBucketSampler(
-            lengths, max_tokens=max_tokens, **take_options(options, SAMPLER_OPTIONS)
-        )
-        self.membership = self.buckets.membership
-        if hasattr(dataset, "__len__") and len(dataset) != len(self.buckets.lengths):
-            sizes = len(dataset), len(self.buckets.lengths)
-            raise ValueError(
-                f"The dataset has {sizes[0]} examples but lengths has {sizes[1]}, so index {min(sizes)} has no "
-                "match. Give one length for each example, in dataset order, after any filtering or splitting."
-            )
-        super().__init__(dataset, on_mismatch, options)
-        self._orders = _Orders()
-        self._kept_workers: DataLoader[Any] | None = None
-        self._resumed: tuple[Position, Share, PlannedSteps, int] | None = None
+        one_of("on_mismatch", on_mismatch, ("error", "restart"))
+        super().__init__(source.dataset, batch_size=None, collate_fn=collate_fn or default_collate, **vars(workers))
+        self.source = source
+        self.membership = membership
+        self.on_mismatch = on_mismatch
+        self.sizing = StepSizing(source.options, keep=keep_step_size)
+        self.start = Position(0)  # of the pass in progress, or else of the next
+        self.tracker = Tracker(self.start)
+        self.divisors = Divisors()
+        self.loop: Loop = UserLoop(self)
+        self.is_trained_on = False
+        self.loop_accumulates = False  # whether the loop has shown that it follows our optimizer steps
+        self._resumed_epoch = 0
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        return self.loop.batches()
 
     def __len__(self) -> int:
-        """The steps of a whole epoch."""
-        return len(self.buckets)
+        """One rank's batches in a whole epoch."""
+        length = self.source.length(self._context())
+        if length is None:
+            raise TypeError(f"A {type(self).__name__} has no length, as its batches are cut while it reads.")
+        return length
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_orders": _Orders(), "_kept_workers": None}
+    @property
+    def epoch(self) -> int:
+        """The epoch of the pass in progress, or else of the next."""
+        return self.start.epoch
 
-    @cached_property
-    def data(self) -> dict[str, Any]:
-        examples = item_examples(self.buckets.lengths, self.buckets.options)
-        return self.buckets.data | ({} if examples is None else {"repeats": digest(examples.astype(float))})
+    @property
+    def step(self) -> StepInfo | None:
+        """What is known of the batch in hand."""
+        return self.loop.step
 
-    @cached_property
-    def unit(self) -> str:
-        return unit_of(self.buckets.lengths)
+    @property
+    def filler(self) -> bool:
+        """Whether the batch in hand only repeats an example. Leave it out of any sum that you keep yourself."""
+        step = self.step
+        return step is not None and step.filler
 
-    def stop_workers(self) -> None:
-        self._kept_workers = None
+    @property
+    def ends_step(self) -> bool:
+        """Whether the batch in hand is the last of an optimizer step. A plain loop steps when this is true."""
+        self.loop_accumulates = True
+        step = self.step
+        return step is not None and step.ends_step
+
+    @property
+    def accumulation(self) -> int:
+        """How many of a rank's batches make an optimizer step. A plain loop may set it, except with `step_tokens`."""
+        return self.source.accumulation(self._context())
+
+    @accumulation.setter
+    def accumulation(self, batches: int) -> None:
+        self.sizing.set_accumulation(whole_number("accumulation", batches))
+        self.sizing.check_no_conflict("loader.accumulation", batches, needed=self.accumulation)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The optimizer steps of a whole epoch, which is what a learning-rate schedule counts."""
+        return -(-len(self) // self.accumulation)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the next pass. A loaded position is kept if it is in that epoch."""
+        epoch = whole_number("epoch", epoch, least=0)
+        if epoch == self.epoch:
+            return
+        trained = self.tracker.trained
+        if epoch == trained.epoch + 1:
+            self.move_to(self.next_epoch(trained, finished=False))
+        elif epoch == trained.epoch and not trained.batches:
+            self.move_to(trained)
+        else:
+            self.move_to(Position(epoch, tokens=trained.tokens, optimizer_steps=trained.optimizer_steps))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last trained batch, as plain data. It is the same on every rank."""
+        return self.state_at(self.tracker.trained)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from a saved position, on any number of ranks.
+
+        Raises:
+            PositionError: If the state is damaged, or the data has changed within its epoch.
+        """
+        try:
+            saved = read_state(state)
+            self.source.check_saved(saved.position, saved.data, self._context(needs_ranks=False))
+        except PositionError as error:
+            epoch = state.get("epoch") if isinstance(state, Mapping) else None
+            position = Position(epoch % (1 << 32) if isinstance(epoch, int) and epoch >= 0 else 0)
+            restart_or_raise(error, position.epoch, self.on_mismatch)
+        else:
+            position = saved.position
+            self.membership.adopt(saved.seed)
+            self.sizing.resume(saved.step_size)
+            self.divisors.load(saved.divisors)
+        self._resumed_epoch = position.epoch
+        self.move_to(position)
+
+    # The rest is for the adapters.
+
+    def move_to(self, position: Position) -> None:
+        """Makes `position` both what is trained and where the next pass begins."""
+        self.start = position
+        self.tracker.move_to(position)
+        self.loop.forget_batches()
+
+    def continue_from(self, earlier: "Loader[Any]") -> None:
+        """Takes over from the loader that this one replaces between two epochs of a run."""
+        if earlier is not self:
+            trained = earlier.tracker.trained
+            self.sizing.follow(earlier.sizing)
+            self.move_to(Position(trained.epoch, tokens=trained.tokens, optimizer_steps=trained.optimizer_steps))
+
+    def horizon(self, *, processes: int) -> Horizon:
+        """The numbers from which a script may work out the length of its learning-rate schedule."""
+        batches = self.source.length(self._context()) or 1
+        return Horizon(batches, -(-batches // self.accumulation), processes)
+
+    def next_epoch(self, previous: Position, *, finished: bool) -> Position:
+        """The start of the epoch after `previous`. `finished` says that the data was read to its end."""
+        progress = self.source.carry_over(previous, finished=finished)
+        return replace(previous, epoch=previous.epoch + 1, batches=0, cycle=0, progress=progress)
+
+    def batches_before(self, position: Position) -> int:
+        """The batches of the epoch up to `position`, counted as if its steps had been cut as they are now."""
+        return recount(position.batches, before=position.accumulation, now=self.accumulation)
+
+    def batches_left(self, position: Position) -> int | None:
+        """The batches of the epoch that follow `position`, if that is known. Every rank must call."""
+        context = self._context() if position.progress is None else self._agreed_context()
+        return self.source.batches_left(position, context)
 
     def state_at(self, position: Position) -> dict[str, Any]:
-        return write_state(position, self.membership.known_seed, self.data)
+        """The state that resumes at `position`. No communication."""
+        context = self._context(needs_ranks=False)
+        step_size = self.sizing.in_use(context.replicas) if self.is_trained_on else self.sizing.saved
+        state = LoaderState(
+            position, self.membership.known_seed, self.source.data(context), step_size, self.divisors.saved()
+        )
+        return write_state(state)
 
-    def epoch_length(self, position: Position) -> int:
-        if position.saved is None:
-            return len(self)
-        schedule, step = self._locate(position)
-        return position.steps + len(schedule) - step
+    def read(self, position: Position, *, evaluation: bool = False) -> Batches:
+        """The rest of an epoch, each batch with what is known of it. It changes no position of the loader's."""
+        FillerGuard.release_earlier_passes()
+        context = replace(self._agreed_context(), evaluation=evaluation)
+        accumulation = self.source.accumulation(context)
+        if not evaluation:
+            self.sizing.announce(context.replicas, accumulation)
+        position = replace(position, batches=self.batches_before(position), accumulation=accumulation)
+        with closing(self.source.read(position, context)) as batches:
+            yield from self._with_opening_step(self._numbered(batches, position), evaluation=evaluation)
 
-    def steps_from(self, position: Position) -> Steps:
-        schedule, first = self._locate(position)
-        share, plan, epoch = self.buckets.share(), schedule.plan, position.epoch
-        batch_ids, offset = plan.batch_ids(share.rank), position.steps - first
-        ordered: deque[tuple[list[int], int]] = deque()
+    def check_loop_accumulates(self, step: StepInfo | None) -> None:
+        """Call as an optimizer steps. It raises if the loop is cutting one of our optimizer steps in two."""
+        if step is not None and not step.ends_step and not self.loop_accumulates:
+            fix = "Step the optimizer only `if loader.ends_step:`."
+            self.sizing.refuse_unaccumulated(self.membership.ranks()[0], self.accumulation, fix=fix)
 
-        def orders() -> Iterator[Any]:
-            for step, indices in enumerate(plan.batches(share.rank, first), first):
-                shape = plan.shape(batch_ids[step])
-                ordered.append((indices, shape[0] if shape else len(indices)))
-                yield indices, shape, (share.seed, share.rank, epoch, offset + step)
+    @property
+    def sampler(self) -> Any:
+        """Frameworks look here for `set_epoch`."""
+        refuse_callers(LOADER_MISUSE, depth=1)
+        return _EpochSetter(self)
 
-        for step, batch in enumerate(self._load(orders(), share, epoch), first):
-            after = Position(epoch, offset + step + 1, schedule, step + 1)
-            filler, last = bool(batch_ids[step] < plan.fillers), step + 1 == len(plan)
-            yield (
-                Step(*ordered.popleft(), filler, schedule.fillers_at(step), offset + len(plan), last, after),
-                batch,
+    @sampler.setter
+    def sampler(self, _: Any) -> None:
+        """DataLoader's constructor sets one."""
+
+    def _numbered(self, batches: Batches, position: Position) -> Batches:
+        """Gives each batch its place in the epoch and in its optimizer step."""
+        assert position.accumulation is not None
+        accumulation = position.accumulation
+        for step, batch in batches:
+            number = position.batches + 1
+            step.ends_step = step.last or number % accumulation == 0
+            position = Position(
+                epoch=position.epoch,
+                batches=number,
+                progress=step.progress,
+                accumulation=accumulation,
+                cycle=position.cycle,
+                tokens=position.tokens + step.real_length,
+                optimizer_steps=position.optimizer_steps + step.ends_step,
             )
+            step.after = position
+            step.resume_at = self.next_epoch(position, finished=True) if step.last else position
+            yield step, batch
 
-    def _load(self, orders: Iterator[Any], share: Share, epoch: int) -> Iterator[Any]:
-        maker = BatchMaker(self.dataset, self.collate_fn)
-        if not self.persistent_workers:
-            return iter(self._workers(maker, share, epoch, sampler=orders))
-        if self._kept_workers is None:
-            self._kept_workers = self._workers(maker, share, epoch, sampler=self._orders)
-        self._orders.current = orders
-        return iter(self._kept_workers)
+    def _with_opening_step(self, batches: Batches, *, evaluation: bool) -> Batches:
+        """Reads a whole optimizer step at once where a loss's divisor is still to be measured on one."""
+        held: deque[tuple[StepInfo, Any]] = deque()
+        wants_step = self.sizing.step_tokens is not None and not evaluation and not self.divisors.saved()
+        if wants_step:
+            self.divisors.whole_steps.clear()
+        for step, batch in batches:
+            if not wants_step:
+                yield step, batch
+                continue
+            held.append((step, batch))
+            if step.ends_step:
+                self.divisors.whole_steps.append(list(held))
+                while held:
+                    yield held.popleft()
+                wants_step = self.divisors.are_still_measured()
 
-    def _locate(self, position: Position) -> tuple[PlannedSteps, int]:
-        share = self.buckets.share()
+    def _context(self, *, needs_ranks: bool = True) -> ReadContext:
+        replicas, rank = self.membership.ranks(required=needs_ranks)
+        workers = WorkerOptions(**{field.name: getattr(self, field.name) for field in fields(WorkerOptions)})
+        kept = self.sizing.kept(replicas)
+        return ReadContext(
+            replicas=replicas,
+            rank=rank,
+            seed=self.membership.known_seed or 0,
+            accumulation=self.sizing.planned_accumulation,
+            kept=kept,
+            evaluation=False,
+            collate_fn=self.collate_fn,
+            workers=workers,
+            on_mismatch=self.on_mismatch,
+        )
 
-        def plan_without(done: Bools | None) -> PlannedSteps:
-            lengths, options = self.buckets.lengths, self.buckets.options
-            planner = self.buckets.planner() if done is None else Planner(lengths, options, share.replicas, done, False)
-            return PlannedSteps(planner.plan(share.seed, position.epoch), lengths, planner.items, options.packed, done)
-
-        if position.saved is None:
-            return plan_without(None), 0
-        if self._resumed is None or self._resumed[0] is not position or self._resumed[1] != share:
-            self._resumed = position, share, *continue_schedule(position.saved, plan_without)
-        return self._resumed[2:]
+    def _agreed_context(self) -> ReadContext:
+        """The first call in a job compares the ranks' settings, so every rank must make it."""
+        context = self._context()
+        steps = {"accumulation": context.accumulation, "resumed step size": context.kept}
+        share = self.membership.agree(lambda: {**self.source.settings(context), **steps})
+        return replace(context, seed=share.seed)
 
 
-class _Orders:
-    """The sampler of persistent workers, which outlives each pass."""
+class _EpochSetter(DistributedSampler[int]):
+    """A loader's `sampler`. Frameworks leave a loader with this type of sampler unsharded."""
 
-    current: Iterator[Any]
+    def __init__(self, loader: Loader[Any]) -> None:
+        self._loader = loader
 
-    def __iter__(self) -> Iterator[Any]:
-        return self.current
+    def set_epoch(self, epoch: int) -> None:
+        # Fabric counts its passes from 0 again after a resume, which must not send the loader back.
+        if epoch >= self._loader.epoch or not self._loader._resumed_epoch:
+            self._loader.set_epoch(epoch)

@@ -1,60 +1,79 @@
 """The batch sampler."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
-import numpy as np
+from numpy.typing import ArrayLike
 from torch.utils.data import Sampler
 
 from rankwise.distributed.membership import Membership, Share
-from rankwise.loading.guards import SAMPLER_MISUSE, callers, refuse
+from rankwise.lengths.digest import digest
+from rankwise.loading.guards import SAMPLER_MISUSE, refuse_callers
 from rankwise.planning import Buckets, EpochPlan, FixedShapes, Planner, PlanOptions, as_lengths
-from rankwise.planning.arrays import Floats
-from rankwise.planning.options import whole_number
+from rankwise.planning.options import Order, Oversize, whole_number
 from rankwise.planning.planner import check_lengths
 
-
-def digest(lengths: Floats) -> str:
-    return hashlib.sha256(np.ascontiguousarray(lengths, dtype="<f8").data).hexdigest()[:16]
+_DATA_LOADER_DEPTH = 8  # the calls between a framework and the sampler of its DataLoader
 
 
 class DistributedBucketSampler(Sampler[list[int]]):
     """Yields one rank's batches, as lists of indices, each within `max_tokens` with its padding.
 
-    In an epoch the ranks together get every example once, in `len(sampler)` steps each, the same in every
-    epoch. Call `set_epoch` for a new order. In a process group, the first iteration compares the ranks'
-    lengths and options, so every rank must make it. docs/batching.md explains the options.
+    In an epoch the ranks together get every example once, in `len(sampler)` batches each, the same number in every
+    epoch. Call `set_epoch` for a new order. In a process group the first iteration compares the ranks' lengths and
+    options, so every rank must make it. Use `BucketLoader` with a framework, or to resume.
+
+    Args:
+        lengths: One length for each example, or two for two-sided data, in tokens, frames or seconds.
+        max_tokens: The budget of one batch, padding counted. A pair limits each side.
+        step_tokens: The budget of one optimizer step over all ranks. Step after every `accumulation` batches.
+        num_replicas: The number of dataloader ranks. By default it is the job's.
+        rank: This process's dataloader rank. Give it together with `num_replicas`, or not at all.
+        seed: The seed of the order. By default it is the one given to torch or the framework, else 0.
+        order: How batches are dealt to steps. "stratified" makes each step a fair sample of all lengths.
+        shuffle: False gives the same batches for any seed and epoch.
+        packed: Whether the budget is for the summed length, as examples are joined and nothing is padded.
+        quadratic_length: With q, an example of length n costs n + n*n/q, as under attention.
+        max_batch_size: The most examples in a batch.
+        oversize: What becomes of an example that is over the budget.
+        buckets: Buckets that you set by hand, or a fixed number of shapes.
+        costliest_first: Whether each epoch starts with the steps that are most likely to run out of memory.
+
+    Example:
+        >>> sampler = DistributedBucketSampler([1, 6, 3], max_tokens=6)
+        >>> sorted(sorted(batch) for batch in sampler)
+        [[0, 2], [1]]
     """
 
     def __init__(
         self,
-        lengths: Any,
+        lengths: ArrayLike,
         *,
         max_tokens: float | Sequence[float],
+        step_tokens: float | Sequence[float] | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,
         seed: int | None = None,
-        order: str = "synced",
+        order: Order = "stratified",
         shuffle: bool = True,
         packed: bool = False,
         quadratic_length: float | None = None,
         max_batch_size: int | None = None,
-        oversize: str = "error",
+        oversize: Oversize = "error",
         buckets: Buckets | FixedShapes | None = None,
         costliest_first: bool = False,
     ) -> None:
         self.options = PlanOptions(
-            max_tokens,
-            order,
-            shuffle,
-            packed,
-            quadratic_length,
-            max_batch_size,
-            oversize,
-            buckets,
-            costliest_first,
+            max_tokens=max_tokens,
+            step_tokens=step_tokens,
+            order=order,
+            shuffle=shuffle,
+            packed=packed,
+            quadratic_length=quadratic_length,
+            max_batch_size=max_batch_size,
+            oversize=oversize,
+            buckets=buckets,
+            costliest_first=costliest_first,
         )
         self.membership = Membership(num_replicas, rank, seed)
         self.lengths = as_lengths(lengths)
@@ -63,45 +82,51 @@ class DistributedBucketSampler(Sampler[list[int]]):
         self._planners: dict[int, Planner] = {}
 
     def set_epoch(self, epoch: int) -> None:
+        """Chooses the order of the next iteration."""
         self.epoch = whole_number("epoch", epoch, least=0)
 
     @property
     def num_replicas(self) -> int:
+        """The number of dataloader ranks."""
         return self.membership.ranks()[0]
 
     @property
     def rank(self) -> int:
+        """This process's dataloader rank."""
         return self.membership.ranks()[1]
 
+    @property
+    def accumulation(self) -> int:
+        """How many of a rank's batches make an optimizer step. It is 1 without `step_tokens`."""
+        return self._planner().accumulation
+
     def __len__(self) -> int:
-        return self.planner().steps
+        return self._planner().steps
 
     def __iter__(self) -> Iterator[list[int]]:
-        refuse(SAMPLER_MISUSE, callers(depth=8))
-        return self.plan().batches(self.share().rank)
+        refuse_callers(SAMPLER_MISUSE, depth=_DATA_LOADER_DEPTH)
+        return self.plan().batches(self._share().rank)
 
     def plan(self, epoch: int | None = None) -> EpochPlan:
         """All ranks' batches for an epoch, by default the current one. `plan().filler` marks the fillers."""
-        return self.planner().plan(self.share().seed, self.epoch if epoch is None else epoch)
+        return self._planner().plan(self._share().seed, self.epoch if epoch is None else epoch)
 
-    def planner(self) -> Planner:
+    def _planner(self) -> Planner:
         replicas = self.num_replicas
         if replicas not in self._planners:
             self._planners = {replicas: Planner(self.lengths, self.options, replicas)}
         return self._planners[replicas]
 
-    def share(self) -> Share:
-        return self.membership.agree(lambda: {**self.data, **vars(self.options)})
+    def _share(self) -> Share:
+        return self.membership.agree(self._settings)
 
-    @cached_property
-    def data(self) -> dict[str, Any]:
-        """What tells this data from other data."""
-        return {"examples": len(self.lengths), "lengths": digest(self.lengths)}
+    def _settings(self) -> dict[str, Any]:
+        return {"examples": len(self.lengths), "lengths": digest(self.lengths), **vars(self.options)}
 
     def __getattr__(self, name: str) -> Any:
         # Frameworks probe these names before they rebuild a batch sampler.
         if name in ("sampler", "batch_size"):
-            refuse(SAMPLER_MISUSE, callers())
+            refuse_callers(SAMPLER_MISUSE, depth=1)
         if name == "sampler":
             return self  # where Lightning looks for set_epoch
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")

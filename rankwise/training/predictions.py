@@ -7,19 +7,21 @@ import numpy as np
 import torch
 
 from rankwise.distributed.collectives import gather_objects
-from rankwise.loading.base import EpochLoader
-from rankwise.loading.loader import BucketLoader
-from rankwise.loading.position import Step
+from rankwise.state.position import StepInfo
 
 
 class Results:
-    """Collects one output for each batch, then splits the outputs by example."""
+    """Collects one output for each batch, then splits the outputs by example.
 
-    def __init__(self, loader: EpochLoader) -> None:
-        self._loader = loader
+    `examples` is the size of the dataset, or None for a stream.
+    """
+
+    def __init__(self, examples: int | None) -> None:
+        self._examples = examples
         self._outputs: list[tuple[list[Any], int, Any]] = []
 
-    def add(self, step: Step, output: Any) -> None:
+    def add(self, step: StepInfo, output: Any) -> None:
+        """Keeps a batch's output, unless the batch is a filler."""
         if not step.filler:
             self._outputs.append((step.indices, step.rows, portable(output)))
 
@@ -29,12 +31,13 @@ class Results:
         for outputs in gather_objects(self._outputs):
             for indices, rows, output in outputs:
                 results.update(zip(indices, _split(output, len(indices), rows), strict=True))
-        if isinstance(self._loader, BucketLoader):
-            return [results.get(index) for index in range(len(self._loader.buckets.lengths))]
+        if self._examples is not None:
+            return [results.get(index) for index in range(self._examples)]
         return [results[index] for index in sorted(results)]
 
 
 def map_tensors(function: Any, value: Any) -> Any:
+    """The same dicts, lists and tuples, with `function` applied to each tensor."""
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, Mapping):
@@ -50,6 +53,7 @@ def portable(value: Any) -> Any:
 
 
 def like(sequence: Any, entries: Any) -> Any:
+    """`entries` in a sequence of the same type, which may be a named tuple."""
     return type(sequence)(*entries) if hasattr(sequence, "_fields") else type(sequence)(entries)
 
 

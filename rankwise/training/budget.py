@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from rankwise.distributed.collectives import gather_objects
-from rankwise.loading.loader import BucketLoader
-from rankwise.loading.results import portable
-from rankwise.loading.workers import BatchMaker
+from rankwise.loading.bucket_loader import BucketLoader
+from rankwise.training.predictions import portable
+from rankwise.sources.indexed import BatchMaker, BatchRequest, IndexedSource
 from rankwise.planning import Planner
 from rankwise.planning.cost import example_costs, over_budget, padded_lengths
 
@@ -31,7 +31,8 @@ def find_max_tokens(
     collective, so call this before wrapping the model. Every rank must call. Weights, buffers, gradients, the
     optimizer and torch's random streams are left as they were.
     """
-    lengths, options = loader.buckets.lengths, loader.buckets.options
+    assert isinstance(loader.source, IndexedSource)
+    lengths, options = loader.source.lengths, loader.source.options
     if isinstance(options.max_tokens, tuple) or not 0 <= margin < 1:
         raise ValueError(
             f"The search needs one budget and a margin from 0 to below 1, not max_tokens={options.max_tokens} and "
@@ -48,12 +49,12 @@ def find_max_tokens(
     def fits(budget: int) -> bool:
         nonlocal proven
         batches, cost = Planner(
-            lengths, replace(options, max_tokens=budget), loader.buckets.num_replicas
+            lengths, replace(options, max_tokens=budget), loader.membership.ranks()[0]
         ).worst_batches()
         try:
             # Twice, as the first step makes the optimizer's state and only later ones hold it throughout.
             for indices, shape in batches * 2:
-                step(make[indices, shape, ()])
+                step(make[BatchRequest(indices, shape, seed_key=(), epoch=None)])
         except (RuntimeError, MemoryError) as error:
             if not _out_of_memory(error):
                 raise

@@ -1,0 +1,165 @@
+"""Follows a user's training loop under an Accelerator."""
+
+from collections.abc import Generator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderStateMixin
+
+from accelerate_ext import internals
+from rankwise.loading.loader import Loader
+from rankwise.loading.loop import UserLoop
+from rankwise.progress.throughput import Throughput
+from rankwise.state.position import StepInfo
+from rankwise.training.optimizers import optimizer_steps
+from rankwise.training.weights import UNWEIGHTED
+
+_LOG_EVERY = 50  # optimizer steps, as in Lightning
+
+
+class LastBatchSignal(DataLoaderStateMixin):
+    """What `accelerator.accumulate` asks whether the batch that it is about to train is the epoch's last."""
+
+    def __init__(self, loop: "AcceleratorLoop") -> None:
+        self.loop = loop
+        self.gradient_state = loop.accelerator.gradient_state
+
+    def __getattribute__(self, name: str) -> Any:
+        # The mixin gives each subclass a plain value under this name, which would replace a property.
+        if name == "end_of_dataloader":
+            step = self.loop.handover.next_up
+            return step is not None and step.last
+        return super().__getattribute__(name)
+
+
+class AcceleratorLoop(UserLoop):
+    """A loop in which batches count as trained once an optimizer has stepped, and Accelerate accumulates."""
+
+    def __init__(self, accelerator: Accelerator, loader: Loader[Any]) -> None:
+        super().__init__(loader)
+        self.accelerator = accelerator
+        self.examples_read = 0  # by this rank in the latest pass
+        self.fillers_read = 0  # by all ranks in the latest pass
+        self.has_ended = False  # whether the latest pass has, though a wrapper may still hold some of its batches
+        self._signal = LastBatchSignal(self)
+        self._throughput = Throughput()
+        self._users_accumulation = accelerator.gradient_accumulation_steps
+
+    def batches(self) -> Generator[Any, None, None]:
+        for other in running_loops(self.accelerator):
+            if other.has_ended or other is self:
+                other._signal.end()
+        is_nested = self.accelerator.gradient_state.in_dataloader
+        self.settle_accumulation()
+        self.examples_read = self.fillers_read = 0
+        self.has_ended = False
+        self.accelerator.latest_bucket_loop = self
+        self._signal.begin()
+        self._throughput.start()
+        try:
+            with closing(super().batches()) as batches:
+                yield from batches
+        finally:
+            self.has_ended = True
+            # Behind a wrapper the last batches are still to be trained, and `accumulate` must hear of the very last.
+            handover = self.handover
+            is_untouched = handover.reads_ahead is None and not is_nested and not self.is_evaluation()
+            may_be_trained = handover.reads_ahead or is_untouched
+            if not (handover.waiting and may_be_trained):
+                self._signal.end()
+
+    def hand_out(self, step: StepInfo, batch: Any) -> None:
+        super().hand_out(step, batch)
+        self.examples_read += len(step.indices)
+        self.fillers_read += step.fillers
+
+    def is_in_training(self, batch: Any) -> bool:
+        """Whether a batch that is now being trained comes from this loader."""
+        if not self.has_ended or self.handover.reads_ahead:
+            return self.handover.in_hand is not None
+        # The pass has ended with no batch taken up. Either a wrapper has read all of it ahead, or it was not trained.
+        is_innermost = self.accelerator.gradient_state.active_dataloader is self._signal
+        if self.handover.has_seen(batch) or (is_innermost and not self.guard.was_noticed):
+            return True
+        self._signal.end()
+        return False
+
+    def take_up(self, batch: Any) -> StepInfo:
+        step = super().take_up(batch)
+        accelerator = self.accelerator
+        if accelerator.sync_gradients and not accelerator.step and not step.ends_step and not self.loader.loop_accumulates:
+            fix = "Put the training step under `with accelerator.accumulate(model):`."
+            self.loader.sizing.refuse_unaccumulated(self.loader.membership.ranks()[0], self.loader.accumulation, fix=fix)
+        if self.has_ended and not self.handover.waiting:
+            self._signal.end()
+        return step
+
+    def forget_batches(self) -> None:
+        super().forget_batches()
+        if self.has_ended:
+            self._signal.end()
+
+    def is_evaluation(self) -> bool:
+        models = internals.models(self.accelerator)
+        in_eval_mode = bool(models) and not any(model.training for model in models)
+        return in_eval_mode or super().is_evaluation()
+
+    def begin_batch(self, step: StepInfo, *, is_taken_up: bool) -> None:
+        if is_taken_up or internals.has_prepared_optimizer(self.accelerator):
+            self.loader.tracker.begin(step.resume_at, partial(self._has_stepped, optimizer_steps(), is_taken_up))
+        else:
+            super().begin_batch(step, is_taken_up=is_taken_up)
+
+    def before_optimizer_step(self) -> None:
+        self.guard.note_use()
+        is_innermost = self.accelerator.gradient_state.active_dataloader is self._signal
+        if is_innermost and not getattr(self.accelerator, "weights_losses", False):
+            fix = (
+                "Make token_mean = accelerate_ext.TokenMeanLoss(accelerator, count=...), and call "
+                "token_mean.backward(loss, batch) in place of accelerator.backward(loss)."
+            )
+            raise RuntimeError(UNWEIGHTED.format(fix=fix))
+
+    def settle_accumulation(self) -> None:
+        """Makes the loader and the Accelerator agree on how many batches make an optimizer step."""
+        accelerator, sizing = self.accelerator, self.loader.sizing
+        setting = accelerator.gradient_accumulation_steps
+        set_by_us = getattr(accelerator, "bucket_accumulation", None)
+        if setting not in (set_by_us, self._users_accumulation):  # the user has changed it since
+            self._users_accumulation = setting
+            sizing.change_accumulation(setting)
+        sizing.set_accumulation(self._users_accumulation)
+        if sizing.is_ours(self.loader.membership.ranks()[0]):
+            needed = self.loader.accumulation
+            sizing.check_no_conflict("gradient_accumulation_steps", self._users_accumulation, needed=needed)
+            accelerator.gradient_accumulation_steps = accelerator.bucket_accumulation = needed
+        elif sizing.saved is not None:
+            accelerator.gradient_accumulation_steps = self._users_accumulation
+
+    def log_throughput(self, step: StepInfo) -> None:
+        """Counts a trained batch, and now and then gives the figures to the Accelerator's trackers."""
+        self._throughput.add(step)
+        number = step.after.optimizer_steps
+        if not self.accelerator.trackers or not (step.last or (step.ends_step and number % _LOG_EVERY == 0)):
+            return
+        figures = self._throughput.report(trained=step.after.tokens, unit=self.loader.source.unit)
+        for tracker in self.accelerator.trackers:
+            if tracker.name == "wandb":  # it drops any row whose step is lower than one that it has seen
+                tracker.log(figures, commit=False)
+            else:
+                tracker.log(figures, step=number)
+
+    def _has_stepped(self, steps_before: int, is_taken_up: bool) -> bool:
+        if optimizer_steps() > steps_before:
+            return True
+        # A step that the loss scaler skipped counts: its batches are spent, as in an unbroken run.
+        return is_taken_up and self.accelerator.sync_gradients and self.accelerator.optimizer_step_was_skipped
+
+
+def running_loops(accelerator: Accelerator) -> list[AcceleratorLoop]:
+    """The loops over our loaders that are in a pass, or whose last batches may still be on their way."""
+    signals = accelerator.gradient_state.dataloader_references
+    loops = [signal.loop for signal in signals if isinstance(signal, LastBatchSignal)]
+    return [loop for loop in loops if loop.accelerator is accelerator]

@@ -1,0 +1,143 @@
+"""Joins our train loaders to one call of `Trainer.fit`."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_ext import internals, resume
+from lightning_ext.accumulation import Accumulation
+from lightning_ext.checkpoint import Entry, read_entry, write_entry
+from lightning_ext.feed import Feed, feeds_among
+from lightning_ext.recording import FitRecorder
+from rankwise.loading.loader import Loader
+from rankwise.progress.throughput import Throughput
+from rankwise.training.schedules import Horizon, Schedules
+
+
+class Fit:
+    """Sizes the optimizer steps, records the position, and continues from a checkpoint."""
+
+    def __init__(self, accumulation: Accumulation) -> None:
+        self.recorder = FitRecorder()
+        self._accumulation = accumulation
+        self._schedules = Schedules()
+        self._throughput = Throughput()
+        self._loaded: Entry | None = None
+        self._horizon: Horizon | None = None  # as the user's script sees it, before any checkpoint is loaded
+        self._loaded_in_epoch = 0
+        self._adopted: list[Feed] = []  # the feeds of the train loaders that the Trainer asked for last
+        self._replaced: list[Feed] = []
+        self._length_is_temporary = False
+        self._running = False
+
+    def adopt(self, trainer: Trainer, iterable: Any, loader: Loader[Any]) -> Feed:
+        """Makes the feed for a train loader that the Trainer has just asked for."""
+        if any(feed in internals.train_loaders(trainer) for feed in self._adopted):  # it is reloading them
+            self._replaced, self._adopted = self._adopted, []
+        if self._replaced:
+            loader.continue_from(self._replaced.pop(0).loader)
+        elif not self._running:
+            loader.sizing.resume(None)  # nothing is left over from an earlier fit
+        if self._horizon is None:
+            loader.sizing.set_accumulation(trainer.accumulate_grad_batches)
+            self._horizon = loader.horizon(processes=trainer.world_size)
+        if self._loaded is not None:
+            resume.keep_step_size_early(loader, self._loaded)
+        feed = Feed(iterable, loader, epoch=trainer.current_epoch, before_pass=partial(self._before_pass, trainer))
+        feed.waiting = self._loaded is not None
+        self._adopted.append(feed)
+        self._loaded_in_epoch = trainer.current_epoch
+        self._settle(trainer, self._adopted, epoch=trainer.current_epoch)
+        return feed
+
+    def load(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        """Reads a checkpoint, whose position is taken up when training starts."""
+        self._loaded = read_entry(checkpoint)
+        if self._loaded is not None and self._loaded.loaders is not None:
+            internals.set_saved_epoch(checkpoint, resume.epoch_to_load_in(trainer, self._loaded))
+
+    def save(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        """Adds our entry to a checkpoint. Every rank must call."""
+        if not self.recorder.feeds:
+            return
+        entry = replace(self.recorder.entry(trainer), loaded_in_epoch=self._loaded_in_epoch)
+        if self._horizon is not None:
+            entry = replace(entry, schedules=self._schedules.save(_schedulers(trainer), self._horizon))
+        write_entry(entry, checkpoint)
+
+    def start(self, trainer: Trainer) -> None:
+        """Continues from the loaded checkpoint, if there is one. Every rank must call."""
+        entry, self._loaded = self._loaded, None
+        self.recorder.begin_epoch(trainer)
+        feeds = self.recorder.feeds
+        if not feeds:
+            return
+        if entry is None:
+            self._settle(trainer, feeds, epoch=trainer.current_epoch)
+            return
+        goes_on = resume.load_positions(feeds, entry)
+        self._settle(trainer, feeds, epoch=entry.counters.epoch)
+        counters = resume.place_feeds(trainer, feeds, entry, goes_on=goes_on)
+        self._length_is_temporary = counters.batches > 0
+        if entry.schedules is not None and self._horizon is not None and feeds[0].loader.sizing.keeps_steps:
+            self._schedules.restore(_schedulers(trainer), entry.schedules, self._horizon)
+        cycles = tuple(saved["cycle"] for saved in entry.loaders or []) if counters.batches else None
+        self.recorder.start_at(trainer, counters, cycles)
+        resume.restore_random_state(trainer, entry)
+        resume.make_up_owed(trainer, entry, counters)
+        internals.continue_fit_at(trainer, counters.epoch, counters.batches, counters.total_batches)
+        internals.set_logger_step(trainer, counters.logger_step)
+
+    def begin_epoch(self, trainer: Trainer) -> None:
+        """Call when an epoch begins afresh."""
+        self._running = True
+        self.recorder.begin_epoch(trainer)
+        if self._length_is_temporary:
+            internals.refresh_train_limits(trainer)
+            self._length_is_temporary = False
+
+    def begin_batch(self, trainer: Trainer, batch_idx: int) -> None:
+        """Call when the feeds have taken up a training batch."""
+        self._running = True
+        feeds = self.recorder.feeds
+        if not feeds:
+            return
+        if not self._accumulation.is_settled(trainer):
+            self._settle(trainer, feeds, epoch=trainer.current_epoch)
+        if len(internals.train_loaders(trainer)) == 1 and feeds[0].step is not None and feeds[0].step.last:
+            internals.mark_last_batch(trainer)  # Lightning cannot see that a stream ends before its limit
+        self.recorder.begin_batch(trainer, batch_idx)
+        self._throughput.start()
+
+    def end_batch(self, trainer: Trainer) -> None:
+        """Call when a training batch has ended. It logs the throughput as often as the Trainer logs."""
+        self.recorder.end_batch()
+        steps = [feed.step for feed in self.recorder.feeds if feed.step is not None]
+        if not steps or not trainer.loggers or not trainer.log_every_n_steps:
+            return
+        for step in steps:
+            self._throughput.add(step)
+        logger_step = internals.logger_step(trainer)
+        is_due = (logger_step + 1) % trainer.log_every_n_steps == 0 or internals.closes_epoch(trainer)
+        if is_due and internals.closes_window(trainer):
+            trained = sum(feed.loader.tracker.trained.tokens for feed in self.recorder.feeds)
+            figures = self._throughput.report(trained=trained, unit=self.recorder.feeds[0].loader.source.unit)
+            for logger in trainer.loggers:
+                logger.log_metrics(figures, step=logger_step)
+
+    def _before_pass(self, trainer: Trainer) -> None:
+        """A callback may have changed the accumulation at the epoch's start, and the pass is planned for that."""
+        if self._running and not self._accumulation.is_settled(trainer):
+            feeds = feeds_among(internals.train_loaders(trainer))
+            self._settle(trainer, feeds, epoch=trainer.current_epoch)
+            if any(feed.loader.sizing.saved for feed in feeds):
+                internals.refresh_train_limits(trainer)
+
+    def _settle(self, trainer: Trainer, feeds: list[Feed], *, epoch: int) -> None:
+        self._accumulation.settle(trainer, [feed.loader for feed in feeds], epoch=epoch, running=self._running)
+
+
+def _schedulers(trainer: Trainer) -> list[Any]:
+    return [config.scheduler for config in trainer.lr_scheduler_configs]

@@ -1,0 +1,115 @@
+"""The loader for datasets whose lengths are known."""
+
+from collections.abc import Callable, Sequence
+from multiprocessing.context import BaseContext
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from rankwise.distributed.membership import Membership
+from rankwise.loading.loader import Batch, Loader
+from rankwise.planning import Buckets, FixedShapes, PlanOptions
+from rankwise.planning.options import Order, Oversize
+from rankwise.sources.base import OnMismatch
+from rankwise.sources.indexed import IndexedSource
+from rankwise.sources.workers import WorkerOptions
+
+
+class BucketLoader(Loader[Batch]):
+    """Loads batches of like length within a budget, with every example once an epoch over all ranks.
+
+    It resumes exactly, on any number of ranks, and can be built before the process group exists. Every rank must
+    iterate. docs/batching.md says more about each option.
+
+    Args:
+        dataset: Anything that can be read by index.
+        lengths: One length for each example, or two for two-sided data, in tokens, frames or seconds.
+        max_tokens: The budget of one batch, padding counted. A pair limits each side.
+        step_tokens: The budget of one optimizer step over all ranks. With it, the run is the same on any ranks.
+        order: How batches are dealt to steps. "stratified" makes each step a fair sample of all lengths.
+        shuffle: False gives the same batches for any seed and epoch.
+        packed: Whether the budget is for the summed length, as `collate_fn` joins examples and pads nothing.
+        quadratic_length: With q, an example of length n costs n + n*n/q, as under attention.
+        max_batch_size: The most examples in a batch.
+        oversize: What becomes of an example that is over the budget.
+        buckets: Buckets that you set by hand, or a fixed number of shapes.
+        costliest_first: Whether each epoch starts with the steps that are most likely to run out of memory.
+        num_replicas: The number of dataloader ranks. By default it is the job's.
+        rank: This process's dataloader rank. Give it together with `num_replicas`, or not at all.
+        seed: The seed of the order. By default it is the one given to torch or the framework, else 0.
+        on_mismatch: "restart" starts an epoch afresh where its saved position would be refused.
+        keep_step_size: Whether a resume on other ranks or with another budget keeps the saved optimizer steps.
+        collate_fn: Makes a batch from a list of examples. It and the arguments below are as in torch's DataLoader.
+        num_workers: How many processes load and collate.
+        pin_memory: Whether batches are put in pinned memory.
+        timeout: The most seconds to wait for a worker, or 0 for no limit.
+        worker_init_fn: Runs in each worker as it starts.
+        multiprocessing_context: How workers are started.
+        prefetch_factor: How many batches each worker loads ahead.
+        persistent_workers: Whether workers outlive an epoch.
+
+    Example:
+        >>> words = ["a", "longer", "one"]
+        >>> loader = BucketLoader(words, [1, 6, 3], max_tokens=6, collate_fn=sorted)
+        >>> sorted(loader)
+        [['a', 'one'], ['longer']]
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        lengths: ArrayLike,
+        *,
+        max_tokens: float | Sequence[float],
+        step_tokens: float | Sequence[float] | None = None,
+        order: Order = "stratified",
+        shuffle: bool = True,
+        packed: bool = False,
+        quadratic_length: float | None = None,
+        max_batch_size: int | None = None,
+        oversize: Oversize = "error",
+        buckets: Buckets | FixedShapes | None = None,
+        costliest_first: bool = False,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        seed: int | None = None,
+        on_mismatch: OnMismatch = "error",
+        keep_step_size: bool = True,
+        collate_fn: Callable[[list[Any]], Batch] | None = None,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: str | BaseContext | None = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+    ) -> None:
+        options = PlanOptions(
+            max_tokens=max_tokens,
+            step_tokens=step_tokens,
+            order=order,
+            shuffle=shuffle,
+            packed=packed,
+            quadratic_length=quadratic_length,
+            max_batch_size=max_batch_size,
+            oversize=oversize,
+            buckets=buckets,
+            costliest_first=costliest_first,
+        )
+        workers = WorkerOptions(
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+        )
+        super().__init__(
+            IndexedSource(dataset, lengths, options),
+            Membership(num_replicas, rank, seed),
+            workers,
+            collate_fn=collate_fn,
+            on_mismatch=on_mismatch,
+            keep_step_size=keep_step_size,
+        )

@@ -1,0 +1,136 @@
+"""Follows a training loop that the user wrote, through its passes over a loader."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+from rankwise.loading.guards import LOADER_MISUSE, refuse_callers
+from rankwise.state.handover import Handover
+from rankwise.state.position import Position, StepInfo
+from rankwise.training import optimizers
+from rankwise.training.metrics import FillerGuard
+from rankwise.training.step_loss import StepLoss
+
+if TYPE_CHECKING:
+    from rankwise.loading.loader import Loader
+
+WRAPPER_DEPTH = 8  # the most calls that are looked through, between a framework and a loader that it reads
+
+
+class Loop(Protocol):
+    """Whoever drives a loader: a user's own loop, or a framework's adapter."""
+
+    @property
+    def step(self) -> StepInfo | None:
+        """What is known of the batch in hand."""
+
+    def batches(self) -> Iterator[Any]:
+        """One pass over the loader."""
+
+    def forget_batches(self) -> None:
+        """The loader has been put at another position, so any batches that were read ahead no longer count."""
+
+
+class UserLoop:
+    """Hands out batches, and tells the loader's tracker which of them the loop has trained.
+
+    As it stands it serves plain PyTorch and Fabric, where the batch in hand counts as trained. The Accelerate
+    adapter overrides the public methods below `batches` with what that framework knows.
+    """
+
+    def __init__(self, loader: "Loader[Any]") -> None:
+        self.loader = loader
+        self.to_device: Callable[[Any], Any] | None = None
+        self.handover = Handover()
+        self.guard = FillerGuard()
+        self.step_loss: StepLoss | None = None  # of the TokenMeanLoss that the loop uses, for the progress bar
+        self._pass_start: Position | None = None
+
+    @property
+    def step(self) -> StepInfo | None:
+        """What is known of the batch in hand."""
+        self.guard.note_question()
+        return self.handover.in_hand
+
+    def forget_batches(self) -> None:
+        self.handover = Handover()
+
+    def batches(self) -> Generator[Any, None, None]:
+        """One pass. A whole one moves the loader to the next epoch, and one that is left early starts over."""
+        loader = self.loader
+        start = self._pass_start = loader.start
+        evaluation = self.is_evaluation()
+        if not (self.handover.reads_ahead and self.handover.waiting):  # a wrapper may read on into the next epoch
+            self.handover = Handover()
+        handover = self.handover
+        guard = self.guard = FillerGuard()
+        has_peers = loader.membership.ranks()[0] > 1
+        step, finished = None, False
+        optimizers.listen(self)
+        try:
+            with closing(loader.read(start, evaluation=evaluation)) as batches:
+                for step, batch in batches:
+                    # Not in __iter__, as Lightning buries an error there under its own.
+                    refuse_callers(LOADER_MISUSE, depth=WRAPPER_DEPTH)
+                    batch = batch if self.to_device is None else self.to_device(batch)
+                    self.hand_out(step, batch)
+                    if has_peers or step.filler:
+                        guard.hand_out(step)
+                    yield batch
+                    guard.hand_back(step)
+            finished = True
+        finally:
+            optimizers.stop_listening(self)
+            guard.end(finished=finished)
+            if not finished and handover is self.handover and handover.reads_ahead:
+                self.forget_batches()
+            if loader.start is start and (finished or (step is not None and step.last)):
+                loader.start = self._next_start(start, step, evaluation=evaluation)
+
+    def hand_out(self, step: StepInfo, batch: Any) -> None:
+        """Notes a batch that is leaving the loader. It is the one in hand, unless the loop is known to read ahead."""
+        self.handover.hand_out(step, batch)
+        if not self.handover.reads_ahead:
+            self.begin_batch(step, is_taken_up=False)
+
+    def take_up(self, batch: Any) -> StepInfo:
+        """What is known of a batch that the loop is about to train on, even behind a wrapper that reads ahead."""
+        was_reading_ahead = self.handover.reads_ahead
+        step = self.handover.take_up(batch)
+        if self.handover.reads_ahead and not was_reading_ahead and step.number == self._first_number():
+            assert self._pass_start is not None
+            self.loader.tracker.move_to(self._pass_start)  # the batches that were read ahead are not trained
+        self.guard.note_use()
+        self.loader.is_trained_on = True
+        self.begin_batch(step, is_taken_up=True)
+        return step
+
+    def is_evaluation(self) -> bool:
+        """Whether the pass that now begins is for evaluation."""
+        return not torch.is_grad_enabled()
+
+    def begin_batch(self, step: StepInfo, *, is_taken_up: bool) -> None:
+        """Tells the tracker of the batch in hand. `is_taken_up` says that the loop is seen to train on it."""
+        # A loop that follows our steps has gradients in hand until the step's end.
+        is_trained = step.ends_step or not self.loader.loop_accumulates
+        self.loader.tracker.begin(step.resume_at, has_stepped=lambda: is_trained)
+        self.loader.is_trained_on |= torch.is_grad_enabled()
+
+    def before_optimizer_step(self) -> None:
+        """Refuses a loop that steps in the middle of one of our optimizer steps."""
+        self.guard.note_use()
+        self.loader.check_loop_accumulates(self.handover.in_hand)
+
+    def _first_number(self) -> int | None:
+        return None if self._pass_start is None else self.loader.batches_before(self._pass_start) + 1
+
+    def _next_start(self, start: Position, last: StepInfo | None, *, evaluation: bool) -> Position:
+        if evaluation and not self.loader.is_trained_on:
+            return Position(start.epoch)  # so that evaluation gets the same batches every time
+        if last is None:
+            following = self.loader.next_epoch(start, finished=True)
+            self.loader.tracker.move_to(following)
+            return following
+        return last.resume_at

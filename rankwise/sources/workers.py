@@ -1,0 +1,97 @@
+"""DataLoader workers, and what runs in them."""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
+
+from rankwise.planning.seeds import worker_seeds
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    """The options that a loader passes on to torch's DataLoader, under the same names."""
+
+    num_workers: int = 0
+    pin_memory: bool = False
+    timeout: float = 0
+    worker_init_fn: Callable[[int], None] | None = None
+    multiprocessing_context: Any = None
+    prefetch_factor: int | None = None
+    persistent_workers: bool = False
+
+    def data_loader(
+        self, dataset: Any, *, seed_key: Sequence[int], sampler: Iterable[Any] | None = None, **changes: Any
+    ) -> DataLoader[Any]:
+        """A DataLoader over a dataset whose items are ready to use. `seed_key` is (seed, rank, epoch)."""
+        options = vars(replace(self, **changes))
+        # With a generator of its own, starting a pass draws nothing from the user's random stream.
+        generator = torch.Generator().manual_seed(worker_seeds(*seed_key)[0])
+        return DataLoader(
+            dataset, batch_size=None, sampler=sampler, collate_fn=_unchanged, generator=generator, **options
+        )
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+class Examples(list[Any]):
+    """What `collate_fn` gets. Under `FixedShapes`, `shape` is the (rows, length) to pad to."""
+
+    def __init__(self, examples: Iterable[Any], shape: Sequence[int] | None = None) -> None:
+        super().__init__(examples)
+        self.shape = shape
+
+
+def seed_worker(*key: int) -> None:
+    """Seeds a worker for one piece of work, so that resuming or reusing workers changes no augmentation."""
+    if get_worker_info() is None:
+        return  # the main process's random streams are the user's
+    python_seed, numpy_seed, torch_seed = worker_seeds(*key)
+    random.seed(python_seed)
+    np.random.seed(numpy_seed)
+    torch.default_generator.manual_seed(torch_seed)
+
+
+def set_dataset_epoch(dataset: Any, epoch: int) -> None:
+    """Calls the dataset's `set_epoch` if it has one. It looks inside torch's own wrappers, which have none."""
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
+    elif isinstance(dataset, Subset):
+        set_dataset_epoch(dataset.dataset, epoch)
+    elif isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            set_dataset_epoch(part, epoch)
+
+
+def read_examples(dataset: Any, indices: list[int]) -> list[Any]:
+    """The examples at these indices, read in one call where the dataset offers that."""
+    read_many = getattr(dataset, "__getitems__", None)
+    if read_many:
+        return read_many(indices)
+    return [dataset[index] for index in indices]
+
+
+class DatasetProxy:
+    """Passes attributes through, as a `worker_init_fn` expects `get_worker_info().dataset` to be its own."""
+
+    _dataset: Any
+
+    def __init__(self, dataset: Any, **own: Any) -> None:
+        vars(self).update(own, _dataset=dataset)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_dataset":
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self._dataset, name, value)

@@ -1,0 +1,141 @@
+"""The plain form in which checkpoints hold a loader's state, and its migrations. docs/resume.md describes it."""
+
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rankwise.planning import StepSize
+from rankwise.state.position import Position, PositionError, SavedProgress
+
+FORMAT = "rankwise.position"
+VERSION = 2
+
+# A dataset's own state may be any object, and an adapter adds the schedules later.
+_UNCHECKED = ("checksum", "dataset_states", "schedules")
+# All other entries are the source's.
+_LOADER_ENTRIES = {
+    "format", "version", "checksum", "epoch", "steps", "accumulation", "cycle", "tokens", "seed", "data",
+    "optimizer_steps", "step_size", "divisors", "schedules",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class LoaderState:
+    """Everything that a loader saves."""
+
+    position: Position
+    seed: int | None
+    data: Mapping[str, Any]  # what must not change within an epoch
+    step_size: StepSize | None  # None before any training, and where step_tokens sets the size
+    divisors: list[dict[str, float]]  # one for each TokenMeanLoss
+
+
+def write_state(state: LoaderState) -> dict[str, Any]:
+    """The state as plain data, with a checksum."""
+    position = state.position
+    entries = {
+        "format": FORMAT,
+        "version": VERSION,
+        "epoch": position.epoch,
+        "steps": position.batches,
+        "accumulation": position.accumulation,
+        "cycle": position.cycle,
+        "tokens": position.tokens,
+        "optimizer_steps": position.optimizer_steps,
+        "seed": state.seed,
+        "data": dict(state.data),
+        "step_size": None if state.step_size is None else asdict(state.step_size),
+        "divisors": [dict(divisor) for divisor in state.divisors],
+        **position.saved(),
+    }
+    return {**entries, "checksum": checksum(entries)}
+
+
+def read_state(entries: Any) -> LoaderState:
+    """The inverse of `write_state`, for every released version. It raises `PositionError` for a damaged state."""
+    _check_envelope(entries)
+    try:
+        return _parsed(_from_version_1(entries) if entries["version"] == 1 else entries)
+    except (KeyError, TypeError, ValueError) as error:
+        raise PositionError(
+            f"The saved position is damaged: an entry is missing or has an impossible value ({error}). "
+            "Resume from another checkpoint."
+        ) from error
+
+
+def checksum(entries: Mapping[str, Any]) -> int:
+    """The CRC-32 of the entries as JSON with sorted keys."""
+    checked = {name: value for name, value in entries.items() if name not in _UNCHECKED}
+    return zlib.crc32(json.dumps(checked, sort_keys=True, default=repr).encode())
+
+
+def _check_envelope(entries: Any) -> None:
+    if not isinstance(entries, Mapping) or entries.get("format") != FORMAT:
+        raise PositionError(f"The saved position is damaged or not ours: expected {FORMAT!r}, found {entries!r:.120}.")
+    if entries.get("version") not in range(1, VERSION + 1):
+        raise PositionError(
+            f"The saved position has format version {entries.get('version')!r}; this release reads versions 1 to "
+            f"{VERSION}. Upgrade rankwise."
+        )
+    if entries.get("checksum") != checksum(entries):
+        raise PositionError(
+            f"The saved position is damaged: its checksum is {entries.get('checksum')}, but its contents give "
+            f"{checksum(entries)}. Resume from another checkpoint."
+        )
+
+
+def _from_version_1(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 knew nothing of optimizer steps, and kept the cycle in the high bits of the epoch."""
+    cycle, epoch = divmod(entries["epoch"], 1 << 32)
+    added = {"accumulation": None, "tokens": 0.0, "optimizer_steps": 0, "step_size": None, "divisors": []}
+    return {**entries, **added, "epoch": epoch, "cycle": cycle}
+
+
+def _parsed(entries: Mapping[str, Any]) -> LoaderState:
+    progress = {name: value for name, value in entries.items() if name not in _LOADER_ENTRIES}
+    accumulation, seed = entries["accumulation"], entries["seed"]
+    position = Position(
+        epoch=_count(entries["epoch"]),
+        batches=_count(entries["steps"]),
+        progress=SavedProgress(progress) if progress else None,
+        accumulation=None if accumulation is None else _count(accumulation, least=1),
+        cycle=_count(entries["cycle"]),
+        tokens=float(entries["tokens"]),
+        optimizer_steps=_count(entries["optimizer_steps"]),
+    )
+    if position.batches and not progress:
+        raise ValueError(f"{position.batches} batches, but no record of their examples")
+    return LoaderState(
+        position=position,
+        seed=None if seed is None else _count(seed),
+        data=dict(entries["data"]),
+        step_size=_step_size(entries["step_size"]),
+        divisors=[{name: _positive(value) for name, value in divisor.items()} for divisor in entries["divisors"]],
+    )
+
+
+def _step_size(saved: Mapping[str, Any] | None) -> StepSize | None:
+    if saved is None:
+        return None
+    budget = saved["max_tokens"]
+    two_sided = isinstance(budget, (list, tuple))  # JSON turns a tuple into a list
+    return StepSize(
+        replicas=_count(saved["replicas"], least=1),
+        accumulation=_count(saved["accumulation"], least=1),
+        max_tokens=tuple(map(_positive, budget)) if two_sided else _positive(budget),
+    )
+
+
+def _count(value: Any, least: int = 0) -> int:
+    if not isinstance(value, int) or value < least:
+        raise ValueError(f"{value!r:.40}")
+    return value
+
+
+def _positive(value: Any) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(f"{value!r:.40}")
+    return float(value)

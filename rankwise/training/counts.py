@@ -1,0 +1,115 @@
+"""Counts the terms that a batch's mean loss averaged."""
+
+import math
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook
+from torch.utils.hooks import RemovableHandle
+
+from rankwise.state.handover import tensors_in
+from rankwise.state.position import StepInfo
+
+Count = Callable[[Any], Any] | Literal["examples", "labels"] | None
+Number = float | torch.Tensor
+
+_IGNORED_LABEL = -100
+
+
+class Counter:
+    """Applies the `count` argument of `TokenMeanLoss` to batches."""
+
+    def __init__(self, count: Count) -> None:
+        if not (count is None or callable(count) or (isinstance(count, str) and count in ("examples", "labels"))):
+            raise TypeError(
+                f"count={count!r:.60} does not say what the loss averages. Give 'examples', 'labels', a function such "
+                "as lambda batch: (batch[1] != -100).sum(), or None for a loss that is a sum or weighted already."
+            )
+        self.count = count
+        self.shifts_labels = False  # whether the model predicts no label for a row's first place
+        self._hook: RemovableHandle | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_hook": None}
+
+    def watch_models(self) -> None:
+        """Sees whether the labels go to a causal language model of transformers, which shifts them itself."""
+        if self.count == "labels" and "transformers" in sys.modules and self._hook is None:
+            self._hook = register_module_forward_hook(partial(_see_call, weakref.ref(self)), with_kwargs=True)
+            weakref.finalize(self, self._hook.remove)
+
+    def stop_watching(self) -> None:
+        """Takes the hook of `watch_models` off again. One training batch shows how the model is called."""
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    def prepare(self, batch: Any, step: StepInfo | None) -> Callable[[], Number]:
+        """Looks at a batch before the training step can change it. Call the result after the forward pass."""
+        if self.count == "labels":
+            labels, are_shifted = _labels_of(batch)
+            return lambda: self._count_labels(labels, are_shifted=are_shifted)
+        if self.count == "examples":
+            terms: Number = _rows_of(batch) if step is None else len(step.indices)
+        else:
+            terms = 1 if self.count is None else _checked(self.count(batch))  # type: ignore[operator]
+        return lambda: terms
+
+    def _count_labels(self, labels: torch.Tensor, *, are_shifted: bool) -> torch.Tensor:
+        if self.shifts_labels and not are_shifted:
+            labels = labels[..., 1:]
+        return torch.count_nonzero(labels != _IGNORED_LABEL)
+
+
+def _see_call(counter: weakref.ref[Counter], module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    watcher = counter()
+    if watcher is not None and kwargs.get("labels") is not None and is_causal_language_model(module):
+        watcher.shifts_labels = True
+
+
+def is_causal_language_model(module: torch.nn.Module) -> bool:
+    """Whether this is a model of transformers, or a PEFT wrapper of one, whose loss predicts each next token."""
+    if "transformers" not in sys.modules or not hasattr(module, "can_generate"):
+        return False
+    model: Any = module
+    # Speech models with a CTC head and encoder-decoder models get labels that need no shift.
+    return bool(model.can_generate()) and not getattr(model.config, "is_encoder_decoder", False)
+
+
+def _labels_of(batch: Any) -> tuple[torch.Tensor, bool]:
+    """The labels, and whether a collator has shifted them already."""
+    if isinstance(batch, Mapping):
+        for key in ("shift_labels", "labels"):
+            if isinstance(batch.get(key), torch.Tensor):
+                return batch[key], key == "shift_labels"
+    found = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"the type {type(batch).__name__}"
+    raise ValueError(
+        f"count='labels' needs a tensor under batch['labels'], but the batch has {found}, so its loss cannot be "
+        "weighted. Give count= a function, such as lambda batch: (batch[1] != -100).sum()."
+    )
+
+
+def _rows_of(batch: Any) -> int:
+    sizes = {len(tensor) for tensor in tensors_in(batch) if tensor.ndim}
+    if len(sizes) != 1:
+        raise ValueError(
+            f"count='examples' cannot tell how many examples this batch holds: it comes from no single loader of "
+            f"ours, and its tensors have {sorted(sizes)} rows. Give count= a function that says so."
+        )
+    return sizes.pop()
+
+
+def _checked(terms: Any) -> Number:
+    if isinstance(terms, torch.Tensor) and terms.numel() == 1:
+        return terms.detach().reshape(()) if terms.ndim or terms.requires_grad else terms
+    if isinstance(terms, Real) and 0 <= float(terms) < math.inf:
+        return float(terms)
+    raise ValueError(
+        f"count returned {terms!r:.80}, which cannot weight a loss. Return one number, zero or more: how many "
+        "terms the loss averaged, such as (labels != -100).sum()."
+    )
