@@ -7,22 +7,31 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
 from lightning_ext import internals
-from lightning_ext.feed import batch_steps
+from lightning_ext.feed import batch_origins
+from lightning_ext.loss import TokenMeanLoss
 from rankwise.progress import Bar
 from rankwise.progress.rank_zero import print_above_bars
 
 
 class GlobalProgressBar(ProgressBar):
-    """One bar for the job, on global rank zero, or with `per_node` one on each node.
+    """One bar for the job, on global rank zero. Off a terminal it prints plain lines. It adds no collective.
 
-    Off a terminal it prints plain lines, at most `interval` seconds apart and at each epoch's end. It adds no
-    collective and no device sync. `unit` names the lengths' unit, such as "frames".
+    Args:
+        per_node: Whether each node shows a bar.
+        interval: Off a terminal, the most seconds between plain lines.
+        unit: What to call the lengths, such as "frames".
+
+    Example:
+        >>> trainer = Trainer(callbacks=[GlobalProgressBar()])
     """
 
     def __init__(self, *, per_node: bool = False, interval: float = 30.0, unit: str | None = None) -> None:
         super().__init__()
-        self._per_node, self._interval, self._unit = per_node, interval, unit
-        self._enabled, self._speaks = True, False
+        self._per_node = per_node
+        self._interval = interval
+        self._unit = unit
+        self._enabled = True
+        self._is_rank_zero = False
         self._training: Bar | None = None
         self._evaluation: Bar | None = None
 
@@ -30,11 +39,11 @@ class GlobalProgressBar(ProgressBar):
         enabled = self._enabled
         super().setup(trainer, pl_module, stage)
         self._enabled = enabled
-        self._speaks = (trainer.local_rank if self._per_node else trainer.global_rank) == 0
+        self._is_rank_zero = (trainer.local_rank if self._per_node else trainer.global_rank) == 0
 
     @property
     def is_enabled(self) -> bool:
-        return self._enabled and self._speaks
+        return self._enabled and self._is_rank_zero
 
     def enable(self) -> None:
         self._enabled = True
@@ -43,22 +52,26 @@ class GlobalProgressBar(ProgressBar):
         self._enabled = False
 
     def print(self, *args: Any, **kwargs: Any) -> None:
-        if self._speaks:
+        if self._is_rank_zero:
             print_above_bars(*args, **kwargs)
 
     def _bar(self, trainer: Trainer, description: str, total: float, initial: int = 0, minor: bool = False) -> Bar:
         def metrics() -> dict[str, float]:
-            return {} if minor else internals.shown_metrics(trainer)
+            return {} if minor else {**_step_loss(trainer), **internals.shown_metrics(trainer)}
 
         steps = None if math.isinf(total) else int(total)
         return Bar(description, steps, initial, metrics=metrics, interval=self._interval, minor=minor)
 
     def _advance(self, bar: Bar | None, trainer: Trainer, batch_idx: int, dataloader_idx: int = 0) -> None:
         if bar is not None:
-            steps = batch_steps(trainer, batch_idx, dataloader_idx)
-            for feed, _ in steps:
-                bar.figures.unit = self._unit or feed.loader.unit
-            bar.update(*(step.usage() for _, step in steps), steps=batch_idx + 1 - bar.figures.count)
+            origins = batch_origins(trainer, dataloader_idx)
+            for loader, _ in origins:
+                bar.tally.unit = self._unit or loader.source.unit
+            bar.update(
+                steps=batch_idx + 1 - bar.tally.count,
+                real=sum(step.real_length for _, step in origins),
+                padded=sum(step.padded_length for _, step in origins),
+            )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         # Opened here, as a resumed epoch has no start hook.
@@ -87,13 +100,7 @@ class GlobalProgressBar(ProgressBar):
         if not self.is_enabled or trainer.sanity_checking or (self._evaluation is not None and batch_idx):
             return
         self._end_evaluation()
-        name, totals = (
-            ("Testing", trainer.num_test_batches)
-            if trainer.testing
-            else ("Predicting", trainer.num_predict_batches)
-            if trainer.predicting
-            else ("Validation", trainer.num_val_batches)
-        )
+        name, totals = _evaluation_stage(trainer)
         totals = totals if isinstance(totals, list) else [totals]
         name = f"{name} {dataloader_idx}" if len(totals) > 1 else name
         self._evaluation = self._bar(trainer, name, totals[dataloader_idx], minor=trainer.state.fn == "fit")
@@ -121,6 +128,22 @@ class GlobalProgressBar(ProgressBar):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._end_evaluation()
         self.on_train_epoch_end(trainer, pl_module)
+
+
+def _evaluation_stage(trainer: Trainer) -> tuple[str, Any]:
+    """The running stage's title, and its number of batches for each loader."""
+    if trainer.testing:
+        return "Testing", trainer.num_test_batches
+    if trainer.predicting:
+        return "Predicting", trainer.num_predict_batches
+    return "Validation", trainer.num_val_batches
+
+
+def _step_loss(trainer: Trainer) -> dict[str, float]:
+    for callback in trainer.callbacks if trainer.state.fn == "fit" else ():  # type: ignore[attr-defined]
+        if isinstance(callback, TokenMeanLoss):
+            return callback.weights.step_loss.shown()
+    return {}
 
 
 def _train_total(trainer: Trainer, batch_idx: int) -> float:

@@ -253,6 +253,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
 
     def _context(self, *, needs_ranks: bool = True) -> ReadContext:
         replicas, rank = self.membership.ranks(required=needs_ranks)
+        # Read anew each time, as users and frameworks set these on a DataLoader after making it.
         workers = WorkerOptions(**{field.name: getattr(self, field.name) for field in fields(WorkerOptions)})
         kept = self.sizing.kept(replicas)
         return ReadContext(

@@ -10,11 +10,16 @@ from rankwise.loading.loader import Loader
 _MOST_LAYERS = 3
 
 
-def loader_inside(iterable: Any) -> Loader[Any] | None:
-    """`iterable` itself if it is one of our loaders, else the one that it holds in an attribute, if any."""
+def loader_inside(iterable: Any, *, ambiguous_ok: bool = False) -> Loader[Any] | None:
+    """`iterable` itself if it is one of our loaders, else the one that it holds in an attribute, if any.
+
+    Several are an error, or with `ambiguous_ok` count as none.
+    """
     layer = [iterable]
     for _ in range(_MOST_LAYERS + 1):
         found = {id(value): value for value in layer if isinstance(value, Loader)}
+        if len(found) > 1 and ambiguous_ok:
+            return None
         if len(found) > 1:
             raise ValueError(
                 f"This {type(iterable).__name__} wraps {len(found)} of our loaders, so it cannot be told which batch "

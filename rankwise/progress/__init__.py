@@ -1,6 +1,6 @@
 """One progress bar for a whole job."""
 
 from rankwise.progress.bar import Bar
-from rankwise.progress.rank_zero import print_once, speaks
+from rankwise.progress.rank_zero import is_rank_zero, print_once
 
-__all__ = ["Bar", "print_once", "speaks"]
+__all__ = ["Bar", "is_rank_zero", "print_once"]

@@ -8,11 +8,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rankwise.progress.figures import Figures, plain
+from rankwise.progress.tally import Tally, plain
 
 _REDRAW_SECONDS = 0.2
+_LEAST_BAR_WIDTH = 10
 # Our text goes in as the unit, which tqdm prints as it is.
-_WITH_TOTAL, _WITHOUT_TOTAL = "{desc}: {percentage:3.0f}%|{bar}| {unit}", "{desc}: {unit}"
+_WITH_BAR = "{desc}: {percentage:3.0f}%|{bar}| {unit}"
+_TEXT_ONLY = "{desc}: {unit}"
 
 
 class Bar:
@@ -34,9 +36,12 @@ class Bar:
         shown: bool = True,
         minor: bool = False,
     ) -> None:
-        self.figures = Figures(total, initial, step_name=step_name)
-        self.description, self.shown = plain(description), shown
-        self._metrics, self._interval, self._minor = metrics, interval, minor
+        self.tally = Tally(total, initial, step_name=step_name)
+        self.description = plain(description)
+        self.shown = shown
+        self._metrics = metrics
+        self._interval = interval
+        self._minor = minor
         self._terminal = sys.stdout.isatty()
         self._tqdm: Any = None
         self._pause = _REDRAW_SECONDS if self._terminal else min(1.0, interval)
@@ -45,26 +50,29 @@ class Bar:
 
     def begin(self, total: int | None, initial: int) -> None:
         """Sets what only the first batch can tell, and leaves the wait for that batch out of the rates."""
-        self.figures.total, self.figures.count, self._started = total, initial, time.monotonic()
+        self.tally.total = total
+        self.tally.count = initial
+        self._started = time.monotonic()
 
-    def update(self, *usages: tuple[float, float], steps: int = 1) -> None:
-        """Counts finished steps, with each loader's real and padded length over all ranks if known."""
-        figures, now = self.figures, time.monotonic()
-        figures.count, figures.taken, figures.seconds = (
-            figures.count + steps,
-            figures.taken + steps,
-            now - self._started,
-        )
-        for real, padded in usages:
-            figures.real, figures.padded = figures.real + real, figures.padded + padded
-        if steps and now >= self._due and (self._terminal or figures.count != figures.total):
+    def update(self, *, steps: int = 1, real: float = 0, padded: float = 0) -> None:
+        """Counts finished steps, with their real and padded length over all ranks if known."""
+        tally = self.tally
+        now = time.monotonic()
+        tally.count += steps
+        tally.taken += steps
+        tally.seconds = now - self._started
+        tally.real += real
+        tally.padded += padded
+        close_prints_it = not self._terminal and tally.count == tally.total
+        if steps and now >= self._due and not close_prints_it:
             self._draw(finished=False)
             self._due = now + self._pause
             if not self._terminal:
                 self._pause = min(2 * self._pause, self._interval)
 
     def close(self) -> None:
-        if self.figures.taken:
+        """Shows the final figures."""
+        if self.tally.taken:
             self._draw(finished=True)
         if self._tqdm is not None:
             self._tqdm.close()
@@ -76,22 +84,34 @@ class Bar:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _draw(self, finished: bool) -> None:
+    def _draw(self, *, finished: bool) -> None:
         if not self.shown:
             return
-        figures = self.figures
-        text = ", ".join([figures.position(), *figures.details(self._metrics(), finished)])
-        if not self._terminal:
-            print(f"{self.description}: {text}", flush=True)
-            return
+        if self._terminal:
+            self._draw_on_terminal(finished=finished)
+        else:
+            print(f"{self.description}: {self.tally.text(self._metrics(), finished=finished)}", flush=True)
+
+    def _draw_on_terminal(self, *, finished: bool) -> None:
+        """The user's metrics come first for room, then the bar, then the rates."""
         if self._tqdm is None:
             # It draws nothing until told what, nor on a terminal with no size, as under some launchers.
             self._tqdm = _Tqdm(file=sys.stdout, leave=not self._minor, bar_format="{unit}", unit="", nrows=24)
-        shown = self._tqdm
-        shown.desc, shown.n, shown.total, shown.unit = self.description, figures.count, figures.total, text
-        shown.bar_format = _WITH_TOTAL if figures.total else _WITHOUT_TOTAL
-        shown.ncols = (shutil.get_terminal_size().columns or 80) - 1
-        shown.refresh()
+        columns = (shutil.get_terminal_size().columns or 80) - 1
+        room = columns - len(f"{self.description}: ")
+        room_beside_bar = room - len("100%|| ") - _LEAST_BAR_WIDTH
+        metrics = self._metrics()
+        text = self.tally.text(metrics, finished=finished, width=room_beside_bar)
+        has_bar = bool(self.tally.total) and len(text) <= room_beside_bar
+        if not has_bar:
+            text = self.tally.text(metrics, finished=finished, width=room)
+        drawn = self._tqdm
+        drawn.desc = self.description
+        drawn.n, drawn.total = self.tally.count, self.tally.total
+        drawn.unit = text
+        drawn.bar_format = _WITH_BAR if has_bar else _TEXT_ONLY
+        drawn.ncols = columns
+        drawn.refresh()
 
 
 class _Tqdm(tqdm):

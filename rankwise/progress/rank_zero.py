@@ -1,7 +1,7 @@
-"""Which process speaks for the job."""
+"""Which process prints for the job."""
 
 import os
-from typing import Any
+from typing import Any, TextIO
 
 import torch.distributed as dist
 from tqdm import tqdm
@@ -14,7 +14,7 @@ def _first_is_zero(names: tuple[str, ...]) -> bool:
     return next((os.environ[name] for name in names if name in os.environ), "0") == "0"
 
 
-def speaks(per_node: bool = False) -> bool:
+def is_rank_zero(*, per_node: bool = False) -> bool:
     """Whether this is global rank zero, or with `per_node` the first rank of its node."""
     if per_node:
         return _first_is_zero(_LOCAL_RANK)
@@ -24,12 +24,20 @@ def speaks(per_node: bool = False) -> bool:
     return _first_is_zero(_GLOBAL_RANK) and _first_is_zero(_LOCAL_RANK) and _first_is_zero(("NODE_RANK",))
 
 
-def print_once(*values: Any, **options: Any) -> None:
-    """`print`, on global rank zero alone, flushed, and clear of any bar."""
-    if speaks():
-        print_above_bars(*values, **options)
+def print_once(
+    *values: object, sep: str | None = " ", end: str | None = "\n", file: TextIO | None = None, flush: bool = True
+) -> None:
+    """`print`, on global rank zero alone, flushed, and clear of any bar. It takes the arguments of `print`.
+
+    Example:
+        >>> print_once("Starting epoch", 3)
+        Starting epoch 3
+    """
+    if is_rank_zero():
+        print_above_bars(*values, sep=sep, end=end, file=file, flush=flush)
 
 
 def print_above_bars(*values: Any, **options: Any) -> None:
+    """`print`, flushed, without breaking a bar that is being drawn."""
     with tqdm.external_write_mode(file=options.get("file")):
         print(*values, **{"flush": True, **options})

@@ -36,14 +36,14 @@ class StepLoss:
                 self._send(self._sums)
         self._steps += ends_step
 
-    def latest(self) -> float | None:
-        """The last step's loss that is known, if any. It reads the device, so call it only to show the value."""
+    def shown(self) -> dict[str, float]:
+        """The latest step's loss that is known, by name. It reads the device, so call it only to draw a bar."""
         if self._sent is not None and (self._sent[1] is None or self._sent[1].is_completed()):
             self._arrived, self._sent = self._sent[0], None
         if self._arrived is None or not self._has_one_loss:
-            return None
+            return {}
         summed, count = self._arrived.tolist()
-        return summed / count if count else None
+        return {"step_loss": summed / count} if count else {}
 
     def _send(self, sums: torch.Tensor) -> None:
         work = dist.all_reduce(sums, async_op=True) if world_size() > 1 else None
