@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from accelerate_ext import prepare_loader, print_once, progress
 from lightning_ext import GlobalProgressBar
-from rankwise.progress.figures import Figures
+from rankwise.progress.tally import Tally
 from tests.accelerate.harness import accelerator_for
 from tests.lightning.harness import Recorder, SaveEachBatch, trainer_for
 from tests.ranks import run_ranks
@@ -27,10 +27,9 @@ def output_of(function, *args, **options):
 
 
 def test_figures_after_a_resume():
-    figures = Figures(total=100, count=51, taken=1, seconds=1.0, real=1500, padded=2000)
-    assert figures.position() == "51/100"
-    assert figures.details({"lo\x1bss\n": torch.tensor(0.5)}, finished=False) == [
-        "1 steps/s", "49s left", "1.5k tokens/s", "25.0% padding", r"lo\x1bss\n=0.5",
+    tally = Tally(total=100, count=51, taken=1, seconds=1.0, real=1500, padded=2000)
+    assert tally.text({"lo\x1bss\n": torch.tensor(0.5)}, finished=False).split(", ") == [
+        "51/100", "1 steps/s", "49s left", "1.5k tokens/s", "25.0% padding", r"lo\x1bss\n=0.5",
     ]  # fmt: skip
 
 
@@ -64,13 +63,14 @@ def test_totals(options, total, ours):
     lines = fit_lines(loader, **options)
     assert 2 <= len(lines) < 10
     assert lines[0].startswith(f"Epoch 0: 1/{total}, ")
-    assert re.fullmatch(rf"Epoch 0: {total}/{total}, .*elapsed(, \S+ tokens/s, 0.0% padding)?, answer=42", lines[-1])
+    rates = r"elapsed(, \S+ tokens/s, 0.0% padding)?"
+    assert re.fullmatch(rf"Epoch 0: {total}/{total}, .*{rates}, step_loss=\S+, answer=42", lines[-1])
     assert ("padding" in lines[-1]) == ours
 
 
 def test_a_resumed_bar_counts_on_to_the_new_total(tmp_path):
     fit_lines(loader_for([10] * 40, 20), callbacks=[SaveEachBatch(tmp_path, only=10)])
-    lines = fit_lines(loader_for([10] * 40, 10), tmp_path / "10.ckpt", max_epochs=2)
+    lines = fit_lines(loader_for([10] * 40, 10, keep_step_size=False), tmp_path / "10.ckpt", max_epochs=2)
     assert lines[0].startswith("Epoch 0: 11/30, ")
     assert lines[-1].startswith("Epoch 1: 40/40, ")
 
@@ -125,3 +125,20 @@ def test_a_terminal_gets_a_bar():
             shown += os.read(reader, 10_000).decode()
     os.close(reader)
     assert re.search(r"\r\{Fit\}: +33%\|.*\| 1/3, ", shown)
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize(("columns", "rates"), [(80, []), (100, ["elapsed", "tokens/s"]), (140, ["steps/s", "padding"])])
+def test_a_narrow_terminal_keeps_the_bar_and_the_metrics(columns, rates):
+    os.environ["COLUMNS"] = str(columns)
+    with contextlib.redirect_stdout(Terminal()) as terminal:
+        for _ in (bar := progress(loader_for(300))):
+            bar.log(loss=3.683, acc=0.91)
+    line = terminal.getvalue().split("\r")[-1].rstrip()
+    assert len(line) < columns
+    assert re.fullmatch(r"Epoch 0: 100%\|.{10,}\| .*, loss=3.683, acc=0.91", line)
+    assert all(rate in line for rate in rates)

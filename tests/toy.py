@@ -1,5 +1,7 @@
 """A tiny task whose batches say which examples they hold."""
 
+import copy
+
 import numpy as np
 import torch
 from torch import nn
@@ -60,11 +62,13 @@ def flat(tensors):
 
 
 def true_gradient(dataset, indices, dtype=torch.float64):
-    """One process's gradient of the mean over all labels of these examples."""
-    model, batch = network(dtype), collate([dataset[index] for index in indices])
-    if not count_labels(batch):
-        return flat(model.parameters()) * 0
-    return flat(torch.autograd.grad(mean_loss(model, batch), list(model.parameters())))
+    """The gradient of the summed loss of these examples, from one process that takes one example at a time."""
+    model = network(dtype)
+    total = flat(model.parameters()) * 0
+    for row in (dataset[index] for index in indices):
+        loss = functional.cross_entropy(model(row["tokens"]), row["labels"], reduction="sum")
+        total += flat(torch.autograd.grad(loss, list(model.parameters())))
+    return total
 
 
 def relative_error(found, expected):
@@ -90,10 +94,38 @@ GRADIENT_CASES = {
 
 
 def worst_error(ranks, lengths, unlabelled=()):
-    """Over all optimizer steps of runs whose weights stood still."""
-    errors = []
-    for step in range(len(ranks[0][1])):
-        indices = {index for trained, _ in ranks for _, at, ids in trained if at == step for index in ids}
-        expected = true_gradient(Sequences(lengths, unlabelled), indices)
-        errors += [relative_error(gradients[step], expected) for _, gradients in ranks]
+    """How far any step's gradient is from its summed loss's over one constant, in runs whose weights stood still."""
+    data = Sequences(lengths, unlabelled)
+    steps = [
+        {index for trained, _ in ranks for _, at, ids in trained if at == step for index in ids}
+        for step in range(len(ranks[0][1]))
+    ]
+    summed = [true_gradient(data, indices) for indices in steps]
+    divisor = torch.stack(summed).norm() / torch.stack(ranks[0][1]).norm()
+    if not unlabelled:  # the gradient has its usual size
+        mean_count = np.mean([sum(int(count_labels(data[index])) for index in indices) for indices in steps])
+        assert 0.5 < divisor / mean_count < 2, (divisor, mean_count)
+    errors = [
+        relative_error(found * divisor, expected)
+        for _, gradients in ranks
+        for found, expected in zip(gradients, summed, strict=True)
+    ]
     return torch.tensor(errors).max().item()  # NaN wins
+
+
+class ReadAhead:
+    """Like a CUDA prefetcher, it holds copies of the next batches while the loop works on one."""
+
+    def __init__(self, loader, depth=1):
+        self.loader, self.depth = loader, depth
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        held = []
+        for batch in self.loader:
+            held.append(copy.deepcopy(batch))
+            if len(held) > self.depth:
+                yield held.pop(0)
+        yield from held

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from rankwise.lengths.fingerprint import Fingerprint, file_stamp
 from rankwise.lengths.workers import default_workers, join_chunks, measure
-from rankwise.progress import Bar, speaks
+from rankwise.progress import Bar, is_rank_zero
 
 Key = str | int | os.PathLike[str]
 Report = Callable[[int], None]
@@ -183,7 +183,7 @@ class _Entry:
 @contextmanager
 def _progress(total: int) -> Iterator[Report]:
     """Shows nothing where the lengths come from the cache."""
-    with Bar("Lengths", total, step_name="examples", shown=speaks()) as bar:
-        yield lambda done: bar.update(steps=done - bar.figures.count)
-        if bar.figures.taken:  # another rank may have done the last of them
-            bar.update(steps=total - bar.figures.count)
+    with Bar("Lengths", total, step_name="examples", shown=is_rank_zero()) as bar:
+        yield lambda done: bar.update(steps=done - bar.tally.count)
+        if bar.tally.taken:  # another rank may have done the last of them
+            bar.update(steps=total - bar.tally.count)

@@ -1,19 +1,20 @@
-"""Fails when a release moves a private name, where overriding it would otherwise do nothing."""
+"""A release of Accelerate that moves a private name gives an error as the adapter starts."""
 
-import inspect
+import pytest
 
-from accelerate.state import GradientState
-from transformers import Trainer
-
-from accelerate_ext import BucketTrainer
-
-
-def test_accelerate_tracks_loaders_as_we_assume():
-    assert {"_add_dataloader", "_remove_dataloader", "dataloader_references"} <= set(vars(GradientState))
+from accelerate_ext import prepare_loader
+from tests.accelerate.harness import accelerator_for
+from tests.ranks import run_ranks
+from tests.toy import loader_for
 
 
-def test_the_trainer_methods_that_we_override_exist():
-    overridden = {name for name in vars(BucketTrainer) if not name.startswith("__")} - {"_windows", "_batches_left"}
-    assert overridden <= set(dir(Trainer))
-    epoch_arguments = set(inspect.signature(Trainer._run_epoch).parameters)
-    assert {"epoch", "steps_in_epoch", "num_update_steps_per_epoch"} <= epoch_arguments
+def _without_a_name():
+    accelerator = accelerator_for(1)
+    del accelerator._optimizers
+    with pytest.raises(RuntimeError) as error:
+        prepare_loader(accelerator, loader_for(3))
+    return str(error.value)
+
+
+def test_a_moved_name_is_an_error_before_any_training():
+    assert "no longer has _optimizers" in run_ranks(_without_a_name, 1, init=False)[0]

@@ -5,8 +5,8 @@ import warnings
 import lightning as L
 import torch
 
-from lightning_ext import Bucketing
-from tests.toy import flat, mean_loss, network
+from lightning_ext import Bucketing, TokenMeanLoss
+from tests.toy import count_labels, flat, mean_loss, network
 
 
 class Recorder(L.LightningModule):
@@ -45,7 +45,11 @@ class Recorder(L.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
 
-def trainer_for(world=1, callbacks=(), bucketing=True, **options):
+def count_parts(batch):
+    return sum(count_labels(part) for part in batch if part) if isinstance(batch, list) else count_labels(batch)
+
+
+def trainer_for(world=1, callbacks=(), bucketing=True, weighted=True, **options):
     warnings.simplefilter("ignore")
     defaults = {
         "accelerator": "cpu",
@@ -58,6 +62,8 @@ def trainer_for(world=1, callbacks=(), bucketing=True, **options):
         "num_sanity_val_steps": 0,
         "max_epochs": 1,
     }
+    if weighted and not any(isinstance(callback, TokenMeanLoss) for callback in callbacks):
+        callbacks = [*callbacks, TokenMeanLoss(count_parts)]
     return L.Trainer(callbacks=[*callbacks, *([Bucketing()] if bucketing else [])], **defaults | options)
 
 

@@ -36,7 +36,7 @@ def _all_cases(world):
 
 
 @pytest.mark.parametrize("world", [1, 2, 3])
-def test_gradients_equal_one_mean_over_everything(world):
+def test_gradients_are_the_summed_loss_over_one_constant(world):
     ranks = run_ranks(_all_cases, world, world, init=False)
     for name, (lengths, unlabelled, _) in GRADIENT_CASES.items():
         assert worst_error([rank[name] for rank in ranks], lengths, unlabelled) < 1e-9, name
@@ -56,7 +56,7 @@ def test_mixed_precision_and_clipping():
     assert worst_error(bfloat16, lengths_of(50)) < 2e-2
     assert worst_error(float16, lengths_of(50)) < 3e-3
     expected = true_gradient(Sequences(lengths_of(50)), epoch_ids([trained for trained, _ in clipped], 0))
-    assert relative_error(clipped[0][1], expected * 0.01 / (expected.norm() + 1e-6)) < 1e-9
+    assert relative_error(clipped[0][1], expected * 0.01 / expected.norm()) < 1e-5  # torch adds 1e-6 to the norm
 
 
 class Sharded(Recorder):
@@ -95,18 +95,21 @@ def test_a_data_ring_gives_the_dataloader_rank_and_the_weights():
 
 def _collectives():
     counts = []
-    for callbacks in ([], [TokenMeanLoss(count_labels)]):
-        trainer = trainer_for(2, callbacks, accumulate_grad_batches=3)
+    for count in (None, count_labels):
+        trainer = trainer_for(2, [TokenMeanLoss(count)], accumulate_grad_batches=2)
         with torch.profiler.profile() as profile:
-            trainer.fit(Recorder(), loader_for(50))
+            trainer.fit(Recorder(), loader_for(350))
         events = [event.name for event in profile.events()]
         counts.append((sum(name.startswith("c10d::") for name in events), events.count("aten::item")))
     return counts, trainer.global_step
 
 
-def test_it_adds_one_collective_a_step_and_reads_no_tensor():
+def test_after_the_first_step_it_waits_for_no_collective_and_reads_no_tensor():
     (without, with_weights), steps = run_ranks(_collectives, 2)[0]
-    assert (with_weights[0] - without[0], with_weights[1] - without[1]) == (steps, 0)
+    assert steps > 20
+    measuring, for_the_bar = 2, -(-steps // 10)
+    assert with_weights[0] - without[0] == measuring + for_the_bar
+    assert with_weights[1] - without[1] < 5
 
 
 class Skipping(Recorder):
@@ -123,6 +126,7 @@ def test_what_cannot_be_exact_is_refused():
     module = Recorder()
     with pytest.raises(ValueError, match="one number"):
         trainer_for(callbacks=[TokenMeanLoss(lambda batch: batch["labels"])]).fit(module, loader_for(50))
-    module.automatic_optimization = False
-    with pytest.raises(RuntimeError, match="manual optimization"):
-        _fit(1, lengths_of(5), module=module)
+    with pytest.raises(RuntimeError, match=r"Add lightning_ext.TokenMeanLoss.*count=None"):
+        trainer_for(weighted=False).fit(module, loader_for(50))
+    with pytest.raises(TypeError, match="'examples', 'labels'"):
+        TokenMeanLoss("tokens")

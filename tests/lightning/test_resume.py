@@ -43,7 +43,10 @@ def test_a_run_resumed_from_any_batch_equals_an_unbroken_one(tmp_path, workers, 
         step = torch.load(path, weights_only=True)["global_step"]
         assert resumed.trained == [record for record in whole.trained if record[1] >= step]
         assert torch.equal(flat(resumed.parameters()), flat(whole.parameters()))
-        assert resumed.validated == [epoch for epoch in whole.validated if epoch >= resumed.trained[0][0]]
+        first_epoch = resumed.trained[0][0]
+        # A checkpoint from an epoch's last batch was taken before that epoch's validation.
+        owed = isinstance(name, int) and whole.trained[name - 1][0] < first_epoch
+        assert resumed.validated == [epoch for epoch in whole.validated if epoch >= first_epoch - owed]
         assert resumed.estimate == whole.estimate
         assert set(resumed.epoch_starts) >= {epoch for epoch in (1, 2) if epoch > resumed.trained[0][0]}
 
