@@ -121,3 +121,35 @@ def _search():
 def test_the_ranks_agree_on_the_largest_budget_that_fits():
     first, second = run_ranks(_search, 2)
     assert 380 <= first == second <= 400
+
+
+class KnowsItsEpoch:
+    epoch = None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_the_dataset_is_told_each_epoch(workers):
+    dataset = torch.utils.data.Subset(KnowsItsEpoch(), range(4))
+    loader = BucketLoader(dataset, [1] * 4, max_tokens=1, collate_fn=list, **workers)
+    assert [list(loader) for _ in range(3)] == [[[epoch]] * 4 for epoch in range(3)]
+
+
+def test_evaluation_gets_the_same_batches_every_time():
+    loader = loader_for(50)
+    with torch.no_grad():
+        first, second = ([batch["id"].tolist() for batch in loader] for _ in range(2))
+    assert first == second
+
+
+def test_a_misspelt_option_is_named_with_this_loader():
+    with pytest.raises(TypeError, match=r"BucketLoader.*shufle"):
+        loader_for(5, shufle=False)

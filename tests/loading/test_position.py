@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise import BucketLoader, Buckets, FixedShapes, PositionError
+from rankwise.state.bitmaps import encode_bits
+from rankwise.state.format import checksum
 from tests.toy import ids_in, loader_for
 
 LENGTHS = np.arange(120) * 7 % 20 + 1
@@ -146,3 +148,23 @@ def test_changed_data_and_damage_are_refused(change, lengths, message):
 def test_data_may_change_between_epochs():
     shares, state = run(run(None, 1)[1], 1, lengths=LENGTHS[:50])
     assert (ids_in(shares[0]), state["epoch"]) == (list(range(50)), 2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"done": encode_bits(np.ones(8, dtype=bool))},
+        {"done": encode_bits(np.zeros(10**7, dtype=bool))},
+        {"done": None},
+        {"items": 10**10},
+        {"plan": {"step": -1, "skipped": None}},
+        {"plan": {"step": 1, "skipped": "AAAA"}},
+        {"epoch": -1},
+        {"step_size": {"replicas": 0, "accumulation": 1, "max_tokens": 40}},
+    ],
+    ids=lambda change: str(change)[:40],
+)
+def test_an_impossible_state_is_refused_despite_its_checksum(change):
+    state = run(None, 1, 3)[1] | change
+    with pytest.raises(PositionError, match="damaged"):
+        run(state | {"checksum": checksum(state)}, 1, steps=0)

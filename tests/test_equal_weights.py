@@ -1,0 +1,145 @@
+"""Every example weighs the same, whatever the order and the loop."""
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import accelerate_ext
+import lightning_ext
+from rankwise import BucketLoader, PadCollator, TokenMeanLoss
+from tests.accelerate.harness import accelerator_for
+from tests.lightning.harness import Recorder, trainer_for
+from tests.ranks import run_ranks
+from tests.toy import Sequences, collate, flat, lengths_of, loader_for, mean_loss, network, worst_error
+
+LENGTHS = np.random.default_rng(5).lognormal(5, 0.9, 4000).clip(1, 4000)
+IS_LONG = torch.tensor(np.median(LENGTHS) < LENGTHS, dtype=torch.float64)
+
+
+def learned_share(order, count, rate):
+    """One number, fitted by SGD to whether each example is longer than the median. Also the steps' sizes."""
+    loader = BucketLoader(IS_LONG, LENGTHS, max_tokens=8000, order=order)
+    share, token_mean = torch.zeros((), dtype=torch.float64, requires_grad=True), TokenMeanLoss(loader, count=count)
+    optimizer, path, sizes = torch.optim.SGD([share], lr=rate), [], []
+    for _ in range(8):
+        for batch in loader:
+            token_mean(((share - batch) ** 2).mean(), batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            path.append(share.item())
+            sizes.append(len(batch))
+    return np.array(path[len(path) // 2 :]), np.array(sizes)
+
+
+@pytest.mark.parametrize("order", ["stratified", "synced", "per_rank", "fixed"])
+@pytest.mark.parametrize("count", ["examples", len])
+def test_the_learned_share_of_long_examples_is_a_half(order, count):
+    assert learned_share(order, count, rate=0.003)[0].mean() == pytest.approx(0.5, abs=0.02)
+
+
+def test_sgd_is_stable_when_a_step_holds_ten_times_the_usual_count():
+    path, sizes = learned_share("synced", "examples", rate=0.05)
+    assert sizes.max() > 10 * np.median(sizes)
+    assert 0 <= path.min() < path.max() <= 1
+
+
+class TwoOptimizers(Recorder):
+    """As a GAN, it steps one optimizer after the other on each batch."""
+
+    def __init__(self, backward):
+        super().__init__()
+        self.other, self.backward_with, self.automatic_optimization = network(), backward, False
+
+    def training_step(self, batch, batch_idx):
+        step = self.trainer.train_dataloader.step
+        self.trained.append((0, batch_idx, [] if step.filler else step.indices))
+        for net, optimizer in zip((self.net, self.other), self.optimizers(), strict=True):
+            optimizer.zero_grad()
+            with optimizer.toggle_model():
+                self.backward_with(self, mean_loss(net, batch))
+            optimizer.step()
+        assert torch.equal(flat(p.grad for p in self.net.parameters()), flat(p.grad for p in self.other.parameters()))
+        self.gradients.append(flat(p.grad for p in self.net.parameters()).clone())
+
+    def on_before_optimizer_step(self, optimizer):
+        pass
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(net.parameters(), lr=0) for net in (self.net, self.other)]
+
+
+def _manual():
+    module = TwoOptimizers(L.LightningModule.manual_backward)
+    trainer_for(2, strategy="ddp_find_unused_parameters_true").fit(module, loader_for(50))
+    return module.trained, module.gradients
+
+
+def test_manual_optimization():
+    assert worst_error(run_ranks(_manual, 2, init=False), lengths_of(50)) < 1e-9
+    with pytest.raises(RuntimeError, match="manual_backward"):
+        trainer_for().fit(TwoOptimizers(lambda _, loss: loss.backward()), loader_for(50))
+    with pytest.raises(RuntimeError, match="ends_step"):
+        trainer_for().fit(TwoOptimizers(L.LightningModule.manual_backward), loader_for(50, step_tokens=200))
+
+
+def _fabric():
+    fabric = L.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    model, loader = fabric.setup(network()), lightning_ext.setup_loader(fabric, loader_for([40] * 7, step_tokens=160))
+    token_mean, trained, gradients = TokenMeanLoss(loader, count="labels"), [], []
+    for batch in loader:
+        trained.append((0, len(gradients), [] if loader.filler else loader.step.indices))
+        with fabric.no_backward_sync(model, enabled=not loader.ends_step):
+            fabric.backward(token_mean(mean_loss(model, batch), batch))
+        if loader.ends_step:
+            gradients.append(flat(p.grad for p in model.parameters()).clone())
+            model.zero_grad()
+    return trained, gradients
+
+
+def test_fabric_with_accumulation_and_fillers():
+    assert worst_error(run_ranks(_fabric, 2, init=False), [40] * 7) < 1e-9
+
+
+def test_a_stock_loader_is_weighted_too():
+    module = Recorder(lr=0)
+    trainer_for(accumulate_grad_batches=2).fit(module, DataLoader(Sequences(lengths_of(50)), 4, collate_fn=collate))
+    assert worst_error([(module.trained, module.gradients)], lengths_of(50)) < 1e-9
+
+
+def _unweighted():
+    accelerator, model = accelerator_for(1), network()
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0))
+    batch = next(batches := iter(accelerate_ext.prepare_loader(accelerator, loader_for(50))))
+    accelerator.backward(mean_loss(model, batch))
+    with pytest.raises(RuntimeError, match=r"token_mean\.backward.*count=None"):
+        optimizer.step()
+    as_it_was = flat(p.grad for p in model.parameters())
+    optimizer.zero_grad()
+    accelerate_ext.TokenMeanLoss(accelerator, count=None).backward(mean_loss(model, batch), batch)
+    optimizer.step()
+    batches.close()
+    return torch.equal(as_it_was, flat(p.grad for p in model.parameters()))
+
+
+def test_accelerate_refuses_an_unweighted_loss_until_told_that_it_needs_no_weights():
+    assert run_ranks(_unweighted, 1, init=False) == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled", [False, True])
+def test_labels_that_a_causal_model_shifts_are_counted_as_it_counts_them(compiled):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)).eval()
+    rows = [{"input_ids": ids, "labels": ids} for ids in (torch.arange(n + 1) for n in lengths_of(30))]
+    loader = BucketLoader(rows, lengths_of(30) + 1, max_tokens=42, collate_fn=PadCollator())
+    token_mean, forward = TokenMeanLoss(loader, count="labels"), torch.compile(model, backend="eager", disable=not compiled)
+    for batch in loader:
+        token_mean(forward(**batch).loss, batch).backward()
+    found = flat(p.grad for p in model.parameters())
+    summed = sum(model(**PadCollator()([row])).loss * (len(row["labels"]) - 1) for row in rows)
+    expected = flat(torch.autograd.grad(summed, list(model.parameters())))
+    assert torch.allclose(found / found.norm(), expected / expected.norm(), atol=1e-6)
