@@ -7,8 +7,8 @@ import torch
 from accelerate import Accelerator
 
 from accelerate_ext.loader import PreparedLoader
-from rankwise.distributed.collectives import gather_objects
 from accelerate_ext.loop import AcceleratorLoop, LastBatchSignal
+from rankwise.distributed.collectives import gather_objects
 from rankwise.training.predictions import Results, like, map_tensors, portable
 
 

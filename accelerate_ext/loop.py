@@ -89,9 +89,16 @@ class AcceleratorLoop(UserLoop):
     def take_up(self, batch: Any) -> StepInfo:
         step = super().take_up(batch)
         accelerator = self.accelerator
-        if accelerator.sync_gradients and not accelerator.step and not step.ends_step and not self.loader.loop_accumulates:
+        if (
+            accelerator.sync_gradients
+            and not accelerator.step
+            and not step.ends_step
+            and not self.loader.loop_accumulates
+        ):
             fix = "Put the training step under `with accelerator.accumulate(model):`."
-            self.loader.sizing.refuse_unaccumulated(self.loader.membership.ranks()[0], self.loader.accumulation, fix=fix)
+            self.loader.sizing.refuse_unaccumulated(
+                self.loader.membership.ranks()[0], self.loader.accumulation, fix=fix
+            )
         if self.has_ended and not self.handover.waiting:
             self._signal.end()
         return step

@@ -4,13 +4,13 @@ from rankwise.distributed import rings
 from rankwise.distributed.rings import *  # noqa: F403
 from rankwise.lengths.cache import compute_lengths
 from rankwise.lengths.manifests import read_lengths
-from rankwise.training.budget import find_max_tokens
-from rankwise.loading.collate import PadCollator
 from rankwise.loading.bucket_loader import BucketLoader
-from rankwise.state.position import PositionError, StepInfo
+from rankwise.loading.collate import PadCollator
 from rankwise.loading.sampler import DistributedBucketSampler
 from rankwise.planning import Buckets, FixedShapes
 from rankwise.progress import print_once
+from rankwise.state.position import PositionError, StepInfo
+from rankwise.training.budget import find_max_tokens
 from rankwise.watchdog.watchdog import Watchdog
 
 __all__ = [

@@ -136,7 +136,10 @@ def test_labels_that_a_causal_model_shifts_are_counted_as_it_counts_them(compile
     model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)).eval()
     rows = [{"input_ids": ids, "labels": ids} for ids in (torch.arange(n + 1) for n in lengths_of(30))]
     loader = BucketLoader(rows, lengths_of(30) + 1, max_tokens=42, collate_fn=PadCollator())
-    token_mean, forward = TokenMeanLoss(loader, count="labels"), torch.compile(model, backend="eager", disable=not compiled)
+    token_mean, forward = (
+        TokenMeanLoss(loader, count="labels"),
+        torch.compile(model, backend="eager", disable=not compiled),
+    )
     for batch in loader:
         token_mean(forward(**batch).loss, batch).backward()
     found = flat(p.grad for p in model.parameters())

@@ -132,7 +132,9 @@ class Terminal(io.StringIO):
         return True
 
 
-@pytest.mark.parametrize(("columns", "rates"), [(80, []), (100, ["elapsed", "tokens/s"]), (140, ["steps/s", "padding"])])
+@pytest.mark.parametrize(
+    ("columns", "rates"), [(80, []), (100, ["elapsed", "tokens/s"]), (140, ["steps/s", "padding"])]
+)
 def test_a_narrow_terminal_keeps_the_bar_and_the_metrics(columns, rates):
     os.environ["COLUMNS"] = str(columns)
     with contextlib.redirect_stdout(Terminal()) as terminal:

@@ -11,10 +11,10 @@ import torch
 
 from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.bucket_loader import BucketLoader
-from rankwise.training.predictions import portable
-from rankwise.sources.indexed import BatchMaker, BatchRequest, IndexedSource
 from rankwise.planning import Planner
 from rankwise.planning.cost import example_costs, over_budget, padded_lengths
+from rankwise.sources.indexed import BatchMaker, BatchRequest, IndexedSource
+from rankwise.training.predictions import portable
 
 
 def find_max_tokens(

@@ -133,7 +133,9 @@ def test_the_loader_tells_the_truth_and_validation_gets_the_same_subset():
 def test_throughput_reaches_the_logger(tmp_path):
     logger = CSVLogger(tmp_path)
     trainer_for(logger=logger, max_epochs=2, log_every_n_steps=5).fit(Recorder(), loader_for(60))
-    header, *rows = (line.split(",") for line in (tmp_path / "lightning_logs/version_0/metrics.csv").read_text().split())
+    header, *rows = (
+        line.split(",") for line in (tmp_path / "lightning_logs/version_0/metrics.csv").read_text().split()
+    )
     last = dict(zip(header, map(float, rows[-1]), strict=True))
     assert last["rankwise/tokens_trained"] == 2 * lengths_of(60).sum()
     assert last["rankwise/tokens_per_second"] > 0 <= last["rankwise/padding"] < 0.5

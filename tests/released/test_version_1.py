@@ -40,5 +40,7 @@ def test_they_resume_exactly(world):
         for found, expected in zip(ranks, FOLLOWING, strict=True):
             assert first_epoch(found["lightning"]) == first_epoch(expected["lightning"])
             assert first_epoch(found["accelerate"]) == first_epoch(expected["accelerate"])
-    longer = [sorted(i for rank in run for ids in first_epoch(rank["cycling"]) for i in ids[0]) for run in (ranks, FOLLOWING)]
+    longer = [
+        sorted(i for rank in run for ids in first_epoch(rank["cycling"]) for i in ids[0]) for run in (ranks, FOLLOWING)
+    ]
     assert longer[0] == longer[1]
