@@ -29,7 +29,7 @@ class Accumulation:
     def settle(self, trainer: Trainer, loaders: list[Loader[Any]], *, epoch: int, running: bool) -> None:
         """Makes the loaders and the Trainer agree. `running` says that the training loop has begun."""
         self.give_back(trainer)
-        schedule = next((each for each in trainer.callbacks if hasattr(each, "get_accumulate_grad_batches")), None)  # type: ignore[attr-defined]
+        schedule = _schedule_of(trainer)
         wanted = trainer.accumulate_grad_batches if schedule is None else schedule.get_accumulate_grad_batches(epoch)
         for loader in loaders:
             if schedule is not None or (running and wanted != self.users):
@@ -49,6 +49,9 @@ class Accumulation:
 
     def is_settled(self, trainer: Trainer) -> bool:
         """Whether the Trainer's accumulation is still as `settle` left it."""
+        schedule = _schedule_of(trainer)
+        if schedule is not None and schedule.get_accumulate_grad_batches(trainer.current_epoch) != self.users:
+            return False  # even if the new setting happens to be the number that we had put there
         _, ours = self._replaced.get(_ACCUMULATION, (None, None))
         return trainer.accumulate_grad_batches == ours or not trainer.lightning_module.automatic_optimization
 
@@ -69,3 +72,8 @@ class Accumulation:
     def _replace(self, trainer: Trainer, name: str, value: int) -> None:
         self._replaced[name] = getattr(trainer, name), value
         setattr(trainer, name, value)
+
+
+def _schedule_of(trainer: Any) -> Any:
+    """The Trainer's GradientAccumulationScheduler, from either of Lightning's packages, or None."""
+    return next((each for each in trainer.callbacks if hasattr(each, "get_accumulate_grad_batches")), None)

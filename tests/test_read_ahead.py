@@ -106,7 +106,7 @@ def _metrics():
     totals = [total(iter, 3), total(ReadAhead, 4)]
     for wrap in WRAPPERS:
         for examples, gather in [(1, False), (3, False), (9, False), (3, True)]:
-            with pytest.raises(RuntimeError, match="read ahead|filler batches"):
+            with pytest.raises(RuntimeError, match=r"read ahead|filler batches"):
                 total(wrap, examples, gather)
         module = Summing()
         module.total = torchmetrics.SumMetric()

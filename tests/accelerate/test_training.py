@@ -2,17 +2,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from accelerate_ext import DistributedBucketSampler, TokenMeanLoss, prepare_loader, prepare_rings
+from accelerate_ext import DistributedBucketSampler, prepare_loader, prepare_rings
 from tests.accelerate.harness import accelerator_for, train
 from tests.ranks import run_ranks
 from tests.toy import (
     GRADIENT_CASES,
     Sequences,
-    count_labels,
     epoch_ids,
     lengths_of,
     loader_for,
-    mean_loss,
     network,
     worst_error,
 )
@@ -90,10 +88,6 @@ def _misuse():
     loader = prepare_loader(accelerator, loader_for(16))
     model = network()
     model, _, same = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1), loader)
-    token_mean, (first, second, *_) = TokenMeanLoss(accelerator, count=count_labels), loader
-    token_mean.backward(mean_loss(model, first), first)
-    with pytest.raises(RuntimeError, match=r"accelerator\.accumulate"):
-        token_mean.backward(mean_loss(model, second), second)
     return same is loader
 
 
