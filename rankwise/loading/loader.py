@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from rankwise.distributed.membership import Membership
+from rankwise.loading.collating import LoaderCollator
 from rankwise.loading.guards import LOADER_MISUSE, refuse_callers
 from rankwise.loading.loop import Loop, UserLoop
 from rankwise.loading.step_size import StepSizing, recount
@@ -263,7 +264,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
             accumulation=self.sizing.planned_accumulation,
             kept=kept,
             evaluation=False,
-            collate_fn=self.collate_fn,
+            collate_fn=LoaderCollator(self.collate_fn, self.source.options),
             workers=workers,
             on_mismatch=self.on_mismatch,
         )

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from rankwise.lengths.digest import digest
 from rankwise.planning import Planner, PlanOptions, as_lengths
-from rankwise.planning.arrays import Bools
+from rankwise.planning.arrays import Bools, Floats
 from rankwise.planning.lengths import unit_of
 from rankwise.planning.planner import check_lengths, item_examples
 from rankwise.sources.base import Batches, ReadContext, Source
@@ -84,7 +84,8 @@ class IndexedSource(Source):
         def requests() -> Iterator[BatchRequest]:
             for taken, indices in enumerate(plan.batches(context.rank, first_row)):
                 shape = plan.shape(batch_ids[first_row + taken])
-                asked.append(BatchRequest(indices, shape, (*seed_key, position.batches + taken), dataset_epoch))
+                batch_key = *seed_key, position.batches + taken
+                asked.append(BatchRequest(indices, shape, batch_key, dataset_epoch, self.lengths[indices]))
                 yield asked[-1]
 
         for row, batch in enumerate(self._load(requests(), context, seed_key), first_row):
@@ -178,6 +179,7 @@ class BatchRequest(NamedTuple):
     shape: Sequence[int] | None
     seed_key: tuple[int, ...]
     epoch: int | None  # for the dataset's `set_epoch`
+    lengths: Floats | None = None  # for the collator to check the examples against
 
 
 class BatchMaker(DatasetProxy):
@@ -195,7 +197,7 @@ class BatchMaker(DatasetProxy):
         examples = read_examples(self._dataset, request.indices)
         # Some datasets' __getitems__ give a ready batch, which is not ours to take apart.
         if isinstance(examples, list):
-            examples = Examples(examples, request.shape)
+            examples = Examples(examples, request.shape, request.lengths)
         return self._collate_fn(examples)
 
 

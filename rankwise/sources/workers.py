@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
 
+from rankwise.planning import PlanOptions
+from rankwise.planning.arrays import Floats
 from rankwise.planning.seeds import worker_seeds
 
 
@@ -41,11 +43,21 @@ def _unchanged(item: Any) -> Any:
 
 
 class Examples(list[Any]):
-    """What `collate_fn` gets. Under `FixedShapes`, `shape` is the (rows, length) to pad to."""
+    """What `collate_fn` gets: a list of examples, with what the loader knows of them.
 
-    def __init__(self, examples: Iterable[Any], shape: Sequence[int] | None = None) -> None:
+    Attributes:
+        shape: Under `FixedShapes`, the (rows, length) to pad to.
+        lengths: The lengths that the batch was planned with, if the source keeps them.
+        limits: The loader's budget and other options, in the first batches of a pass, for a collator to check.
+    """
+
+    def __init__(
+        self, examples: Iterable[Any], shape: Sequence[int] | None = None, lengths: Floats | None = None
+    ) -> None:
         super().__init__(examples)
         self.shape = shape
+        self.lengths = lengths
+        self.limits: PlanOptions | None = None
 
 
 def seed_worker(*key: int) -> None:
