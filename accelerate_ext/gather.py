@@ -68,7 +68,7 @@ def _gather_after_loop(accelerator: Accelerator, data: Any) -> Any:
     has_row_for_each_example = loop is not None and rows == loop.examples_read
     parts, by_example = zip(*gather_objects((portable(data), has_row_for_each_example)), strict=True)
     if loop is not None and loop.fillers_read and not all(by_example) and not loop.guard.was_noticed:
-        loop.guard.note_results()  # a wrapper may have read the whole pass ahead, with this being one batch's
+        loop.guard.note_results()  # this may be one batch's, behind a wrapper that has read the whole pass
     if loop is not None and loop.fillers_read and all(by_example):
         raise RuntimeError(
             f"These results include {loop.fillers_read} filler batches, which would count twice. Call gather_for_metrics "

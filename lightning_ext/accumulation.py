@@ -17,7 +17,9 @@ class Accumulation:
 
     def __init__(self) -> None:
         self.users = 1  # what the user asked for
+        self.batches = 1  # how many of the Trainer's batches really make an optimizer step
         self._replaced: dict[str, tuple[int, int]] = {}  # for each of the Trainer's settings, the user's and ours
+        self._has_given_up = False
 
     def give_back(self, trainer: Trainer) -> None:
         """Puts back the user's own settings, except any that the user has changed since."""
@@ -38,14 +40,17 @@ class Accumulation:
                 loader.sizing.set_accumulation(wanted)
             loader.sizing.check_no_conflict(_ACCUMULATION, wanted, needed=loader.accumulation)
         self.users = wanted
-        needed = self._needed(loaders)
+        needed = self.batches = self._needed(loaders)
         # A module that optimizes by hand accumulates by hand, and Lightning's schedule refuses a setting at the start.
         if trainer.lightning_module.automatic_optimization and (running or schedule is None):
             self._replace(trainer, _ACCUMULATION, needed)
         saved = loaders[0].sizing.saved if loaders else None
-        for name in _COUNTED_IN_BATCHES if saved is not None else ():
-            if isinstance(value := getattr(trainer, name), int):
-                self._replace(trainer, name, recount(value, before=saved.accumulation, now=needed))  # type: ignore[union-attr]
+        if saved is None:
+            return
+        for name in _COUNTED_IN_BATCHES:
+            value = getattr(trainer, name)
+            if isinstance(value, int):
+                self._replace(trainer, name, recount(value, before=saved.accumulation, now=needed))
 
     def is_settled(self, trainer: Trainer) -> bool:
         """Whether the Trainer's accumulation is still as `settle` left it."""
@@ -64,7 +69,9 @@ class Accumulation:
                 f"The train loaders need {sorted(needs)} batches for an optimizer step, and the Trainer can accumulate "
                 "only one number. Give them step_tokens and max_tokens in the same proportion."
             )
-        print_once("rankwise: the train loaders cannot all keep the saved optimizer step, so its size changes.")
+        if not self._has_given_up:
+            print_once("rankwise: the train loaders cannot all keep the saved optimizer step, so its size changes.")
+        self._has_given_up = True
         for loader in loaders:
             loader.sizing.resume(None)
         return self.users

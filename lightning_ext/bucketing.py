@@ -62,25 +62,11 @@ class Bucketing(Callback):
         self._fit.recorder.failed = True
         self.teardown(trainer, pl_module, "")
 
-    def _adopt(self, trainer: Trainer, iterable: Any, training: bool) -> Feed | None:
-        if isinstance(iterable, Feed):  # a CombinedLoader keeps what it was given
-            iterable = iterable.iterable
-        loader = loader_inside(iterable)
-        if loader is None:
-            samplers = (iterable.sampler, iterable.batch_sampler) if isinstance(iterable, DataLoader) else ()
-            if any(isinstance(sampler, DistributedBucketSampler) for sampler in samplers):
-                raise RuntimeError(BARE_SAMPLER)
-            return None
-        for hook in _STEP_HOOKS:
-            if is_param_in_hook_signature(getattr(trainer.lightning_module, hook), "dataloader_iter", explicit=True):
-                raise RuntimeError(
-                    f"{hook} takes dataloader_iter, so which batches it used cannot be known, and resume and metrics "
-                    "would be wrong. Have it take `batch`."
-                )
-        loader.membership.bind(**trainer.distributed_sampler_kwargs or {})
+    def _adopt(self, trainer: Trainer, iterables: list[Any], training: bool) -> list[Any]:
+        adopted = [_feed_for(trainer, iterable, training=training) for iterable in iterables]
         if training:
-            return self._fit.adopt(trainer, iterable, loader)
-        return Feed(iterable, loader, epoch=None, before_pass=None)
+            self._fit.adopt(trainer, feeds_among(adopted))
+        return adopted
 
     # Training
 
@@ -182,3 +168,28 @@ class Bucketing(Callback):
         results, self._results = self._results, {}
         for index, collected in results.items():
             internals.predictions(trainer)[index][:] = collected.in_order()
+
+
+def _feed_for(trainer: Trainer, iterable: Any, *, training: bool) -> Any:
+    """The feed for one of our loaders or for a wrapper around one. Any other loader is returned as it is."""
+    if isinstance(iterable, Feed):  # a CombinedLoader keeps what it was given
+        iterable = iterable.iterable
+    loader = loader_inside(iterable)
+    if loader is None:
+        samplers = (iterable.sampler, iterable.batch_sampler) if isinstance(iterable, DataLoader) else ()
+        if any(isinstance(sampler, DistributedBucketSampler) for sampler in samplers):
+            raise RuntimeError(BARE_SAMPLER)
+        return iterable
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
+        raise RuntimeError(
+            "overfit_batches would replace this loader's sampler, and it would lose its budget. Use "
+            "limit_train_batches, and give the loader shuffle=False."
+        )
+    for hook in _STEP_HOOKS:
+        if is_param_in_hook_signature(getattr(trainer.lightning_module, hook), "dataloader_iter", explicit=True):
+            raise RuntimeError(
+                f"{hook} takes dataloader_iter, so which batches it used cannot be known, and resume and metrics "
+                "would be wrong. Have it take `batch`."
+            )
+    loader.membership.bind(**trainer.distributed_sampler_kwargs or {})
+    return Feed(iterable, loader, epoch=trainer.current_epoch if training else None)

@@ -22,18 +22,15 @@ class Feed:
         iterable: What the user gave the Trainer: the loader, or a wrapper around it.
         loader: The loader.
         epoch: The Trainer's epoch, or None for evaluation, which gets the same batches every time.
-        before_pass: Is called as each pass begins.
     """
 
-    def __init__(
-        self, iterable: Iterable[Any], loader: Loader[Any], *, epoch: int | None, before_pass: Callable[[], None] | None
-    ) -> None:
+    def __init__(self, iterable: Iterable[Any], loader: Loader[Any], *, epoch: int | None) -> None:
         self.iterable = iterable
         self.loader = loader
         self.step: StepInfo | None = None
         self.waiting = False  # for a checkpoint's position; Lightning reads ahead before it restores that
+        self.before_pass: Callable[[], None] | None = None
         self._epoch = epoch
-        self._before_pass = before_pass
         self._users_loop: Loop = loader.loop._users_loop if isinstance(loader.loop, Feed) else loader.loop
         self._first_index = 0  # the Trainer's batch_idx of the epoch's first batch from this feed
         self._exhausted_cycle: int | None = None  # in a resumed epoch, a pass that had been read to its end
@@ -83,8 +80,8 @@ class Feed:
         # A generator, as Lightning calls iter() before it sets the epoch.
         if self.waiting:
             return
-        if self._before_pass is not None:
-            self._before_pass()
+        if self.before_pass is not None:
+            self.before_pass()
         start = Position(0) if self._epoch is None else self.loader.start
         if self._next_cycle is None and self._exhausted_cycle is not None:
             self._cycle_after(start, self._exhausted_cycle, self._first_index)

@@ -11,7 +11,6 @@ from lightning_ext.accumulation import Accumulation
 from lightning_ext.checkpoint import Entry, read_entry, write_entry
 from lightning_ext.feed import Feed, feeds_among
 from lightning_ext.recording import FitRecorder
-from rankwise.loading.loader import Loader
 from rankwise.progress.throughput import Throughput
 from rankwise.training.schedules import Horizon, Schedules
 
@@ -28,29 +27,29 @@ class Fit:
         self._horizon: Horizon | None = None  # as the user's script sees it, before any checkpoint is loaded
         self._loaded_in_epoch = 0
         self._adopted: list[Feed] = []  # the feeds of the train loaders that the Trainer asked for last
-        self._replaced: list[Feed] = []
         self._length_is_temporary = False
         self._running = False
 
-    def adopt(self, trainer: Trainer, iterable: Any, loader: Loader[Any]) -> Feed:
-        """Makes the feed for a train loader that the Trainer has just asked for."""
-        if any(feed in internals.train_loaders(trainer) for feed in self._adopted):  # it is reloading them
-            self._replaced, self._adopted = self._adopted, []
-        if self._replaced:
-            loader.continue_from(self._replaced.pop(0).loader)
-        elif not self._running:
-            loader.sizing.resume(None)  # nothing is left over from an earlier fit
-        if self._horizon is None:
-            loader.sizing.set_accumulation(trainer.accumulate_grad_batches)
-            self._horizon = loader.horizon(processes=trainer.world_size)
-        if self._loaded is not None:
-            resume.keep_step_size_early(loader, self._loaded)
-        feed = Feed(iterable, loader, epoch=trainer.current_epoch, before_pass=partial(self._before_pass, trainer))
-        feed.waiting = self._loaded is not None
-        self._adopted.append(feed)
+    def adopt(self, trainer: Trainer, feeds: list[Feed]) -> None:
+        """Takes on the feeds of the train loaders that the Trainer has just asked for, or has reloaded."""
+        earlier, self._adopted = self._adopted, feeds
         self._loaded_in_epoch = trainer.current_epoch
-        self._settle(trainer, self._adopted, epoch=trainer.current_epoch)
-        return feed
+        if not feeds:
+            return
+        for feed in feeds:
+            feed.before_pass = partial(self._before_pass, trainer)
+            feed.waiting = self._loaded is not None
+            if not self._running:
+                feed.loader.sizing.resume(None)  # nothing is left over from an earlier fit
+        for feed, replaced in zip(feeds, earlier, strict=False) if self._running else ():
+            feed.loader.continue_from(replaced.loader)
+        first = feeds[0].loader
+        if self._horizon is None:
+            first.sizing.set_accumulation(trainer.accumulate_grad_batches)
+            self._horizon = first.horizon(processes=trainer.world_size)
+        if self._loaded is not None:
+            resume.keep_step_size_early(feeds, self._loaded)
+        self._settle(trainer, feeds, epoch=trainer.current_epoch)
 
     def load(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """Reads a checkpoint, whose position is taken up when training starts."""
@@ -62,7 +61,8 @@ class Fit:
         """Adds our entry to a checkpoint. Every rank must call."""
         if not self.recorder.feeds:
             return
-        entry = replace(self.recorder.entry(trainer), loaded_in_epoch=self._loaded_in_epoch)
+        entry = self.recorder.entry(trainer)
+        entry = replace(entry, accumulation=self._accumulation.batches, loaded_in_epoch=self._loaded_in_epoch)
         if self._horizon is not None:
             entry = replace(entry, schedules=self._schedules.save(_schedulers(trainer), self._horizon))
         write_entry(entry, checkpoint)
@@ -77,9 +77,10 @@ class Fit:
         if entry is None:
             self._settle(trainer, feeds, epoch=trainer.current_epoch)
             return
+        self._running = False  # the learning-rate finder has run a loop of its own by now
         goes_on = resume.load_positions(feeds, entry)
         self._settle(trainer, feeds, epoch=entry.counters.epoch)
-        counters = resume.place_feeds(trainer, feeds, entry, goes_on=goes_on)
+        counters = resume.place_feeds(trainer, feeds, entry, goes_on=goes_on, accumulation=self._accumulation.batches)
         self._length_is_temporary = counters.batches > 0
         if entry.schedules is not None and self._horizon is not None and feeds[0].loader.sizing.keeps_steps:
             self._schedules.restore(_schedulers(trainer), entry.schedules, self._horizon)
@@ -115,12 +116,13 @@ class Fit:
         """Call when a training batch has ended. It logs the throughput as often as the Trainer logs."""
         self.recorder.end_batch()
         steps = [feed.step for feed in self.recorder.feeds if feed.step is not None]
-        if not steps or not trainer.loggers or not trainer.log_every_n_steps:
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if not steps or not trainer.loggers or not interval:
             return
         for step in steps:
             self._throughput.add(step)
         logger_step = internals.logger_step(trainer)
-        is_due = (logger_step + 1) % trainer.log_every_n_steps == 0 or internals.closes_epoch(trainer)
+        is_due = (logger_step + 1) % interval == 0 or internals.closes_epoch(trainer)
         if is_due and internals.closes_window(trainer):
             trained = sum(feed.loader.tracker.trained.tokens for feed in self.recorder.feeds)
             figures = self._throughput.report(trained=trained, unit=self.recorder.feeds[0].loader.source.unit)

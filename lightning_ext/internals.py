@@ -7,6 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -14,15 +15,16 @@ from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import CombinedLoader
 
 from rankwise.extras import require_names
 from rankwise.loading.guards import LOADER_MISUSE, SAMPLER_MISUSE
 
 _TRAINER_NAMES = (
-    "_data_connector._prepare_dataloader",
     "_logger_connector._progress_bar_metrics",
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
+    "fit_loop._data_source.dataloader",
     "fit_loop._restart_stage",
     "fit_loop._resuming_from_checkpoint",
     "fit_loop._should_accumulate",
@@ -72,33 +74,42 @@ def register_users_comm_hook(strategy: Any, ddp: Any) -> None:
     _register_ddp_comm_hook(ddp, strategy._ddp_comm_state, strategy._ddp_comm_hook, strategy._ddp_comm_wrapper)
 
 
-def adopt_loaders(trainer: Any, adopt: Callable[[Any, bool], Any]) -> None:
-    """Lets `adopt(loader, training)` replace each loader, or decline with None, before its length is read."""
-    connector = trainer._data_connector
+def adopt_loaders(trainer: Any, adopt: Callable[[list[Any], bool], list[Any]]) -> None:
+    """Lets `adopt(loaders, training)` replace a loop's loaders as soon as the Trainer has asked for them."""
+    for loop in _loops(trainer):
+        source = loop._data_source
+        source.dataloader = partial(_adopted_loaders, source, adopt, training=loop is trainer.fit_loop)
 
-    def prepare(dataloader: Any, shuffle: bool, mode: RunningStage) -> Any:
-        adopted = adopt(dataloader, mode == RunningStage.TRAINING)
-        if adopted is None:
-            return type(connector)._prepare_dataloader(connector, dataloader, shuffle, mode)
-        return adopted
 
-    connector._prepare_dataloader = prepare
+def _adopted_loaders(source: Any, adopt: Callable[[list[Any], bool], list[Any]], *, training: bool) -> Any:
+    given = type(source).dataloader(source)
+    is_combined = hasattr(type(given), "flattened")  # a CombinedLoader from either of Lightning's packages
+    combined = given if is_combined else CombinedLoader(given)
+    adopted = adopt(combined.flattened, training)
+    if all(new is old for new, old in zip(adopted, combined.flattened, strict=True)):
+        return given
+    combined.flattened = adopted
+    return combined if is_combined else combined.iterables
 
 
 def restore_trainer(trainer: Any) -> None:
     """Takes off all that this file put on the Trainer, which must stay picklable."""
     epoch_loop = trainer.fit_loop.epoch_loop
-    vars(trainer._data_connector).pop("_prepare_dataloader", None)
     vars(epoch_loop).pop("reset", None)
+    for loop in _loops(trainer):
+        vars(loop._data_source).pop("dataloader", None)
     for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         vars(loop._results).pop("update_metrics", None)
 
 
 def all_loaders(trainer: Any) -> list[Any]:
     """The loaders of all of the Trainer's loops."""
+    return [loader for loop in _loops(trainer) for loader in _loaders_of(loop)]
+
+
+def _loops(trainer: Any) -> list[Any]:
     fit = trainer.fit_loop
-    loops = (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
-    return [loader for loop in loops for loader in _loaders_of(loop)]
+    return [fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
 
 
 def train_loaders(trainer: Any) -> list[Any]:

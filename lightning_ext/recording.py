@@ -105,7 +105,6 @@ class FitRecorder:
         return Entry(
             counters=trained.counters,
             loaders=loaders,
-            accumulation=batches_in_step(trainer, self.feeds),
             owed=self._owed(trainer, trained.counters) if between_steps else Owed(),
             random_states=None if self.failed else gather_objects(own_state),
         )
@@ -124,10 +123,3 @@ class FitRecorder:
             epoch_end=internals.completed_epochs(trainer) < trained.epoch,
             metrics={name: float(value) for name, value in trainer.callback_metrics.items() if name in followed},
         )
-
-
-def batches_in_step(trainer: Trainer, feeds: list[Feed]) -> int:
-    """How many of the Trainer's batches make an optimizer step."""
-    if trainer.lightning_module.automatic_optimization or len(feeds) != 1:
-        return trainer.accumulate_grad_batches
-    return feeds[0].loader.accumulation

@@ -1,7 +1,7 @@
 """Continues a fit from a checkpoint's entry."""
 
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -10,8 +10,6 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_ext import internals
 from lightning_ext.checkpoint import Counters, Entry
 from lightning_ext.feed import Feed
-from lightning_ext.recording import batches_in_step
-from rankwise.loading.loader import Loader
 from rankwise.loading.step_size import recount
 from rankwise.sources.base import restart_or_raise
 from rankwise.state.format import read_state
@@ -22,19 +20,19 @@ from rankwise.state.randomness import set_random_state
 def epoch_to_load_in(trainer: Trainer, entry: Entry) -> int:
     """The epoch in which the Trainer should ask for its train loaders, so that it gets those of the saved run."""
     epoch = entry.counters.epoch
-    interval = trainer.reload_dataloaders_every_n_epochs
+    interval = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
     if not interval or entry.loaders is None:
         return epoch
     return epoch - epoch % interval if entry.loaded_in_epoch is None else entry.loaded_in_epoch
 
 
-def keep_step_size_early(loader: Loader[Any], entry: Entry) -> None:
-    """Sizes a loader's steps before Lightning reads its length, from which users work out their schedules."""
-    if entry.loaders is not None and len(entry.loaders) == 1:
-        try:
-            loader.sizing.resume(read_state(entry.loaders[0]["position"]).step_size)
-        except PositionError:
-            return  # `load_positions` says what is wrong, or starts afresh
+def keep_step_size_early(feeds: list[Feed], entry: Entry) -> None:
+    """Sizes the loaders' steps before Lightning reads their length, from which users work out their schedules."""
+    if entry.loaders is None or len(entry.loaders) != len(feeds):
+        return
+    for feed, saved in zip(feeds, entry.loaders, strict=True):
+        with suppress(PositionError):  # `load_positions` says what is wrong, or starts afresh
+            feed.loader.sizing.resume(read_state(saved["position"]).step_size)
 
 
 def load_positions(feeds: list[Feed], entry: Entry) -> bool:
@@ -60,13 +58,12 @@ def load_positions(feeds: list[Feed], entry: Entry) -> bool:
     return goes_on
 
 
-def place_feeds(trainer: Trainer, feeds: list[Feed], entry: Entry, *, goes_on: bool) -> Counters:
+def place_feeds(trainer: Trainer, feeds: list[Feed], entry: Entry, *, goes_on: bool, accumulation: int) -> Counters:
     """Puts the feeds where the run goes on, and returns the Trainer's counters there."""
-    before, now = entry.accumulation, batches_in_step(trainer, feeds)
     counters = replace(
         entry.counters,
-        batches=recount(entry.counters.batches, before=before, now=now),
-        total_batches=recount(entry.counters.total_batches, before=before, now=now),
+        batches=recount(entry.counters.batches, before=entry.accumulation, now=accumulation),
+        total_batches=recount(entry.counters.total_batches, before=entry.accumulation, now=accumulation),
     )
     if goes_on:
         for feed, saved in zip(feeds, entry.loaders or [], strict=True):

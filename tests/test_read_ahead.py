@@ -18,8 +18,23 @@ from tests.toy import ReadAhead, flat, loader_for, mean_loss, network
 class ReadInThread(ReadAhead):
     def __iter__(self):
         held = queue.Queue(self.depth)
-        threading.Thread(target=lambda: [*map(held.put, self.loader), held.put(None)], daemon=True).start()
-        return iter(held.get, None)
+
+        def read():
+            try:
+                for batch in self.loader:
+                    held.put(batch)
+                held.put(None)
+            except Exception as error:
+                held.put(error)
+
+        threading.Thread(target=read, daemon=True).start()
+        return map(raise_if_error, iter(held.get, None))  # it has begun to read, as most prefetchers have by now
+
+
+def raise_if_error(item):
+    if isinstance(item, Exception):
+        raise item
+    return item
 
 
 WRAPPERS = [ReadAhead, lambda loader: ReadAhead(loader, depth=9), lambda loader: ReadInThread(loader, depth=2)]

@@ -14,7 +14,7 @@ _ACCELERATE = (
 )
 _NO_CALLBACK = (
     "Without its callback the Trainer would resume this loader wrongly and skew logged means. Pass "
-    "callbacks=[lightning_ext.Bucketing()] to the Trainer, and use limit_train_batches in place of overfit_batches. "
+    "callbacks=[lightning_ext.Bucketing()] to the Trainer. "
     "A wrapper around the loader must keep it in an attribute, and iterate it once in each __iter__."
 )
 BARE_SAMPLER = (

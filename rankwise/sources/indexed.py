@@ -191,7 +191,7 @@ class BatchMaker(DatasetProxy):
     def __getitem__(self, request: BatchRequest) -> Any:
         # A persistent worker has its own copy of the dataset, which the main process's call does not reach.
         if request.epoch not in (None, self._epoch) and get_worker_info() is not None:
-            set_dataset_epoch(self._dataset, request.epoch)  # type: ignore[arg-type]
+            set_dataset_epoch(self._dataset, request.epoch)
             self._epoch: int | None = request.epoch
         seed_worker(*request.seed_key)
         examples = read_examples(self._dataset, request.indices)

@@ -22,9 +22,9 @@ def random_state(device: torch.device) -> dict[str, Any]:
 
 def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     """The inverse of `random_state`."""
-    kind, keys, *rest = state["numpy"]
+    kind, keys, place, has_gauss, gauss = state["numpy"]
     random.setstate(state["python"])
-    np.random.set_state((kind, np.frombuffer(keys, dtype=np.uint32), *rest))
+    np.random.set_state((kind, np.frombuffer(keys, dtype=np.uint32), place, has_gauss, gauss))
     torch.set_rng_state(state["torch"].cpu())
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)

@@ -57,7 +57,7 @@ class Counter:
         if self.count == "examples":
             terms: Number = _rows_of(batch) if step is None else len(step.indices)
         else:
-            terms = 1 if self.count is None else _checked(self.count(batch))  # type: ignore[operator]
+            terms = 1 if self.count is None else _checked(self.count(batch))
         return lambda: terms
 
     def _count_labels(self, labels: torch.Tensor, *, are_shifted: bool) -> torch.Tensor:

@@ -176,7 +176,7 @@ def _silence_empty_mean(loss: torch.Tensor, weight: Number) -> None:
 
     nodes = {loss.grad_fn}
     for _ in range(_SEARCH_DEPTH):
-        below = set()
+        below: set[Any] = set()
         for node in filter(None, nodes):
             name = node.name().partition("Backward")[0]
             if name in ("Div", "Mul"):
