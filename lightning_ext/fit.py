@@ -28,7 +28,8 @@ class Fit:
         self._loaded_in_epoch = 0
         self._adopted: list[Feed] = []  # the feeds of the train loaders that the Trainer asked for last
         self._length_is_temporary = False
-        self._running = False
+        self._has_started = False
+        self._running = False  # whether the first epoch has begun, after every callback's on_train_start
 
     def adopt(self, trainer: Trainer, feeds: list[Feed]) -> None:
         """Takes on the feeds of the train loaders that the Trainer has just asked for, or has reloaded."""
@@ -39,9 +40,9 @@ class Fit:
         for feed in feeds:
             feed.before_pass = partial(self._before_pass, trainer)
             feed.waiting = self._loaded is not None
-            if not self._running:
+            if not self._has_started:
                 feed.loader.sizing.resume(None)  # nothing is left over from an earlier fit
-        for feed, replaced in zip(feeds, earlier, strict=False) if self._running else ():
+        for feed, replaced in zip(feeds, earlier, strict=False) if self._has_started else ():
             feed.loader.continue_from(replaced.loader)
         first = feeds[0].loader
         if self._horizon is None:
@@ -70,6 +71,7 @@ class Fit:
     def start(self, trainer: Trainer) -> None:
         """Continues from the loaded checkpoint, if there is one. Every rank must call."""
         entry, self._loaded = self._loaded, None
+        self._has_started = True
         self.recorder.begin_epoch(trainer)
         feeds = self.recorder.feeds
         if not feeds:

@@ -85,7 +85,7 @@ class FillerGuard:
         self._in_step: bool | None = None  # None until the first batch shows it
         self._reading_thread = threading.get_ident()
         self._has_fillers = False
-        self._updates_metrics = False
+        self._counts_results = False
         self._batches_are_used = False
         self._asked_about_filler = False
 
@@ -107,7 +107,7 @@ class FillerGuard:
     def hand_out(self, step: StepInfo) -> None:
         """Call before a batch leaves the loader."""
         self._has_fillers |= step.fillers > 0 or step.filler
-        if self._updates_metrics:
+        if self._counts_results:
             self._refuse_if_unsure()
         if not self._in_step:
             metric_updates.listen(self)
@@ -146,11 +146,11 @@ class FillerGuard:
 
     def note_results(self) -> None:
         """Call when the loop counts results of a batch. It raises if those might be a filler's, unknown to us."""
+        self._counts_results = True
         self.note_use()
         self._refuse_if_unsure()
 
     def before_metric_update(self, metric: Any) -> None:
-        self._updates_metrics = True
         self.note_results()
 
     def _refuse_if_unsure(self) -> None:
