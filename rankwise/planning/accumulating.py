@@ -8,7 +8,7 @@ from rankwise.planning.arrays import Bools, Floats, Ints, bounds_of, divide_up, 
 from rankwise.planning.capacity import Capacity, SortedCapacity, capacity_for, needs_sorting
 from rankwise.planning.cost import both_sides, example_costs
 from rankwise.planning.kept import KeptSteps
-from rankwise.planning.ladder import build_ladder
+from rankwise.planning.length_bins import sort_into_bins
 from rankwise.planning.options import FixedShapes, PlanOptions
 from rankwise.planning.plan import EpochPlan
 from rankwise.planning.seeds import dealing_stream
@@ -49,7 +49,7 @@ class StepPlanner:
         self._shortest = int(np.argmin(sums if dropped is None else np.where(dropped, np.inf, sums)))
         self._edges: Floats | None = None
         if options.buckets is not None:
-            bins = build_ladder(remaining, options)  # this also refuses batch sizes that do not fit the budget
+            bins = sort_into_bins(remaining, options)  # this also refuses batch sizes that do not fit the budget
             self._edges = bins.longest if isinstance(options.buckets, FixedShapes) else None
 
         self.accumulation = divide_up(self._most_batches(options), replicas)

@@ -1,110 +1,150 @@
 """Gives examples new batch-mates each epoch, for as little padding as that can cost.
 
-Batch sizes are fixed once. Each batch may then draw any example that is not yet placed, up to a rung a little
-above its own: its reach. Overlapping windows of this kind need half the padding of separate buckets for the
-same mixing, and the reach is longest where lengths are dense and batches large.
+Batch sizes are fixed once. Each batch may then draw any example that is not yet placed, up to a length bin a little
+above its own: its top bin. The examples open to it are its window. Overlapping windows need half the padding of
+separate buckets for the same mixing, and they are widest where lengths are dense and batches large.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.planning.arrays import Bools, Ints, run_starts
-from rankwise.planning.ladder import Ladder
+from rankwise.planning.arrays import Bools, Floats, Ints, run_starts
+from rankwise.planning.length_bins import LengthBins
 
 _MATES_AGAIN = 0.13  # in expectation, which leaves room below the promised 15%
 MOST_MATES_AGAIN = 0.137
 _MOST_EXTRA_PADDING = 0.10  # a set of a few batches cannot be mixed at any sensible price
+_PRICE_EXPONENTS = (-14.0, 6.0)
+_SEARCH_ROUNDS = 9
 
 
-def mixing_reach(ladder: Ladder, cut: Callable[[Ints], tuple[Ints, Ints]]) -> Ints:
-    """For each rung, the rung that its batches draw up to. `cut` gives the batches' bounds and reach for it."""
+@dataclass(frozen=True)
+class Windows:
+    """Batch `i` takes `bounds[i + 1] - bounds[i]` examples, drawn from the bins up to `top_bins[i]`."""
 
-    def outcome(reach: Ints) -> tuple[float, float]:
-        bounds, batch_reach = cut(reach)
-        padded = np.sum(np.diff(bounds) * ladder.cost[reach[ladder.rung_of(bounds)]])
-        return expected_mates_again(ladder, bounds, batch_reach), float(padded)
+    bounds: Ints
+    top_bins: Ints
 
-    best = np.arange(len(ladder.stops))
-    least, tight = outcome(best)
-    if least <= _MATES_AGAIN:
+    @property
+    def sizes(self) -> Ints:
+        return np.diff(self.bounds)
+
+
+def cheapest_mixing(bins: LengthBins, cut: Callable[[Ints], Windows]) -> Ints:
+    """For each bin, the top bin of its batches, at the least padding that gives enough new mates.
+
+    `cut` makes the batches for such a choice. The search is on one number: the padding that new mates are worth.
+    """
+
+    def outcome(top_bins: Ints) -> tuple[float, float]:
+        windows = cut(top_bins)
+        padded_to = top_bins[bins.highest_in(windows.bounds)]
+        padded = float(np.sum(windows.sizes * bins.cost[padded_to]))
+        return expected_mates_again(bins, windows), padded
+
+    best = np.arange(len(bins.stops))
+    fewest_mates, least_padded = outcome(best)
+    if fewest_mates <= _MATES_AGAIN:
         return best
-    low, high = -14.0, 6.0
-    for _ in range(9):
-        middle = (low + high) / 2
-        reach = _reach_at_price(ladder, 2**middle)
-        mates, padded = outcome(reach)
-        affordable = padded <= tight * (1 + _MOST_EXTRA_PADDING)
-        if affordable and mates <= max(least, _MATES_AGAIN):
-            best, least = reach, mates
-        low, high = (middle, high) if affordable and mates > _MATES_AGAIN else (low, middle)
-        if affordable and _MATES_AGAIN * 0.95 < mates <= _MATES_AGAIN:
+    sizes = np.minimum(bins.limit, len(bins.order)).astype(np.float64)
+    usual_price = np.median(bins.cost / sizes)
+    low, high = _PRICE_EXPONENTS
+    for _ in range(_SEARCH_ROUNDS):
+        exponent = (low + high) / 2
+        top_bins = _top_bins_at_price(bins, 2**exponent * usual_price)
+        mates, padded = outcome(top_bins)
+        if padded > least_padded * (1 + _MOST_EXTRA_PADDING):
+            high = exponent
+            continue
+        if mates <= max(fewest_mates, _MATES_AGAIN):
+            best, fewest_mates = top_bins, mates
+        if mates > _MATES_AGAIN:
+            low = exponent
+        elif mates > _MATES_AGAIN * 0.95:
             break
+        else:
+            high = exponent
     return best
 
 
-def _reach_at_price(ladder: Ladder, price: float) -> Ints:
+def _top_bins_at_price(bins: LengthBins, price: float) -> Ints:
     """Padding grows with a window's examples times its span, and the pairs it parts with the batch size squared."""
-    size = np.minimum(ladder.limit, len(ladder.order)).astype(np.float64)
-    allowance = price * np.median(ladder.cost / size) * size**2
+    sizes = np.minimum(bins.limit, len(bins.order)).astype(np.float64)
+    worth = price * sizes**2
 
-    def affordable(upper: Ints) -> Bools:
-        window = ladder.stops[upper] - ladder.stops + size[upper]
-        return window * (ladder.cost[upper] - ladder.cost) <= allowance[upper]
+    def is_affordable(top_bins: Ints) -> Bools:
+        examples = bins.stops[top_bins] - bins.stops + sizes[top_bins]
+        span = bins.cost[top_bins] - bins.cost
+        return examples * span <= worth[top_bins]
 
-    return np.maximum.accumulate(_highest(ladder, np.arange(len(size)), affordable))
-
-
-def free_reach(ladder: Ladder, sizes: Ints, reach: Ints, replicas: int) -> Ints:
-    """Lifts each batch's reach as far as it goes without costing more than its step does already."""
-    costs = sizes * ladder.cost[reach]
-    step = (np.arange(len(sizes)) + -len(sizes) % replicas) // replicas
-    step_cost = np.maximum.reduceat(costs, run_starts(step))[step]
-    starts = run_starts(sizes, reach, step_cost)
-    size, allowed = sizes[starts], step_cost[starts]
-    lifted = _highest(
-        ladder,
-        reach[starts],
-        lambda upper: (size * ladder.cost[upper] <= allowed) & (size <= ladder.limit[upper]),
-    )
-    # A batch that drew past the next one's reach could leave that one an example too long for it.
-    return np.repeat(np.minimum.accumulate(lifted[::-1])[::-1], np.diff(starts, append=len(sizes)))
+    top_bins = _highest_allowed(bins, np.arange(len(sizes)), is_affordable)
+    return np.maximum.accumulate(top_bins)
 
 
-def draw_members(ladder: Ladder, bounds: Ints, reach: Ints, rng: np.random.Generator) -> Ints:
-    """A uniform draw among all the ways of filling the batches within their reach."""
-    members, starts = ladder.order.copy(), run_starts(reach)
-    for start, stop in zip(bounds[starts].tolist(), ladder.stops[reach[starts]].tolist(), strict=True):
+def widen_for_free(bins: LengthBins, windows: Windows, row_costs: Floats) -> Windows:
+    """Raises each batch's top bin as far as it goes without costing more than its row's costliest does anyway."""
+    sizes, top_bins = windows.sizes, windows.top_bins
+    # Batches that are alike are worked out once.
+    firsts = run_starts(sizes, top_bins, row_costs)
+    size, allowed = sizes[firsts], row_costs[firsts]
+
+    def is_free(higher: Ints) -> Bools:
+        return (size * bins.cost[higher] <= allowed) & (size <= bins.limit[higher])
+
+    raised = _highest_allowed(bins, top_bins[firsts], is_free)
+    # A batch that drew past the next one's top bin could leave that one an example too long for it.
+    raised = np.minimum.accumulate(raised[::-1])[::-1]
+    return Windows(windows.bounds, np.repeat(raised, np.diff(firsts, append=len(sizes))))
+
+
+def draw_members(bins: LengthBins, windows: Windows, rng: np.random.Generator) -> Ints:
+    """A uniform draw among all the ways of filling the batches from their windows."""
+    members = bins.order.copy()
+    firsts = run_starts(windows.top_bins)
+    starts = windows.bounds[firsts].tolist()
+    stops = bins.stops[windows.top_bins[firsts]].tolist()
+    for start, stop in zip(starts, stops, strict=True):
         members[start:stop] = members[start:stop][rng.permutation(stop - start)]
     return members
 
 
-def _highest(ladder: Ladder, low: Ints, allowed: Callable[[Ints], Bools]) -> Ints:
-    """For each of `low`, the highest rung of its lane that is `allowed`, by bisection."""
-    high = ladder.lane_top(low)
+def _highest_allowed(bins: LengthBins, low: Ints, is_allowed: Callable[[Ints], Bools]) -> Ints:
+    """For each of the bins `low`, the highest bin of its bucket that is allowed, by bisection."""
+    high = bins.last_in_bucket(low)
     while (low < high).any():
         middle = (low + high + 1) // 2
-        fits = allowed(middle)
-        low, high = np.where(fits, middle, low), np.where(fits, high, np.maximum(low, middle - 1))
+        allowed = is_allowed(middle)
+        high = np.where(allowed, high, np.maximum(low, middle - 1))
+        low = np.where(allowed, middle, low)
     return low
 
 
-def expected_mates_again(ladder: Ladder, bounds: Ints, reach: Ints) -> float:
-    sizes, starts = np.diff(bounds), run_starts(reach)
-    ends = ladder.stops[reach[starts]]
-    slots = np.add.reduceat(sizes, starts).astype(np.float64)
-    pairs = np.add.reduceat(sizes * (sizes - 1.0), starts)
-    taken = slots / (ends - bounds[starts])
-    # Two examples that are both open to a window land in one of its batches with this chance...
-    together = pairs / np.maximum((ends - bounds[starts]) * (ends - bounds[starts] - 1.0), 1)
-    # ...and `waiting` sums the squared chances that each example is still open, as two epochs must agree.
-    waiting, met, again = 0.0, 0.0, 0.0
-    for new, left, chance in zip(
-        np.diff(ends, prepend=0).tolist(), ((1 - taken) ** 2).tolist(), together.tolist(), strict=True
+def expected_mates_again(bins: LengthBins, windows: Windows) -> float:
+    """The mean of `mates_again` over pairs of epochs, worked out without drawing any."""
+    sizes = windows.sizes
+    # Batches with the same top bin share one window.
+    firsts = run_starts(windows.top_bins)
+    stops = bins.stops[windows.top_bins[firsts]]
+    open_examples = stops - windows.bounds[firsts]
+    newcomers = np.diff(stops, prepend=0)
+    taken = np.add.reduceat(sizes, firsts).astype(np.float64)
+    pairs = np.add.reduceat(sizes * (sizes - 1.0), firsts)
+    # The chance that two examples which are both open to a window land in one of its batches.
+    meeting_chances = pairs / np.maximum(open_examples * (open_examples - 1.0), 1)
+    # The chance that an example is passed over by a window in both of two epochs.
+    staying_chances = (1 - taken / open_examples) ** 2
+
+    still_open = 0.0  # examples that are open in both epochs
+    met_once = 0.0  # pairs that have met in one epoch and are open in the other
+    met_twice = 0.0
+    for new, staying, meeting in zip(
+        newcomers.tolist(), staying_chances.tolist(), meeting_chances.tolist(), strict=True
     ):
-        waiting += new
-        now = waiting * max(waiting - 1, 0) * chance
-        again += (now + 2 * met) * chance
-        met = (met + now) * left
-        waiting *= left
-    return again / max(pairs.sum(), 1)
+        still_open += new
+        meet_now = still_open * (still_open - 1) * meeting if still_open > 1 else 0.0
+        met_twice += (meet_now + 2 * met_once) * meeting
+        met_once = (met_once + meet_now) * staying
+        still_open *= staying
+    return met_twice / max(pairs.sum(), 1)

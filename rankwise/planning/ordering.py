@@ -1,13 +1,16 @@
-"""Deals batches to rows and ranks."""
+"""Deals batches to rows and ranks, and puts the rows in order.
+
+Rows also get a tier. The rows of one tier are so alike that each rank may take its batches of them in any order.
+"""
 
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, ascending
+from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, divide_up
 from rankwise.planning.batches import Batches
 from rankwise.planning.cost import both_sides
 from rankwise.planning.options import PlanOptions
 from rankwise.planning.seeds import shared_stream
-from rankwise.planning.strata import spread_out, stratified_rows
+from rankwise.planning.strata import FAIR_STRATA, MOST_STRATA, Strata, band_order, cost_levels, spread_out
 
 # Batches whose costs are within this share count as equally costly.
 _TIER_WIDTH = 0.005
@@ -21,28 +24,104 @@ def arrange(
     accumulation: int,
     rng: np.random.Generator,
 ) -> tuple[Ints, Ints]:
-    """The batch of each row and rank, and each row's tier: a rank may reorder its batches within a tier."""
-    count, sizes = len(batches.cost), np.diff(batches.bounds)
-    ids, kinds = np.arange(count), [batches.cost, sizes]
+    """The batch of each row and rank, shaped (rows, ranks), and each row's tier."""
     if options.order == "fixed":
-        longest = longest_in(batches, lengths)
-        ids = ids if options.packed else ascending(longest)
-    rows = ids.reshape(-1, replicas)
-    if options.order == "fixed":
-        rows, tiers = rows[ascending(longest[rows].max(axis=1))], np.arange(len(rows))
-    elif options.mixes_lengths and batches.longest is not None:
-        rows = stratified_rows(both_sides(batches.longest), replicas)
-        rows, tiers = rows[spread_out(len(rows), rng)], np.arange(len(rows))
+        rows, tiers = _shortest_first(batches, lengths, replicas)
+    elif options.order == "synced":
+        rows, tiers = _synced(batches, replicas, rng)
     else:
-        tiers, steps = _tiers(rows, [*kinds, np.arange(count) < batches.fillers]), rng.permutation(len(rows))
-        rows, tiers = rows[steps], tiers[steps]
+        rows, tiers = _stratified(batches, options, replicas, accumulation, rng)
     if options.costliest_first:
-        first = np.flatnonzero(np.isin(rows, costliest(batches, lengths)).any(axis=1))
-        first = first[ascending(batches.cost[rows[first]].max(axis=1))[::-1]]
-        tiers[first] = len(rows) + np.arange(len(first))
-        steps = np.concatenate([first, np.delete(np.arange(len(rows)), first)])
-        rows, tiers = rows[steps], tiers[steps]
-    return rng.permuted(rows, axis=1), tiers
+        rows, tiers = _costliest_first(rows, tiers, batches, lengths)
+    if not options.mixes_lengths:
+        return rng.permuted(rows, axis=1), tiers
+    # A rank gets the same stratum in all rows of a tier, so that its own order leaves each row a fair sample.
+    columns = rng.permuted(np.tile(np.arange(replicas), (tiers.max() + 1, 1)), axis=1)
+    return np.take_along_axis(rows, columns[tiers], axis=1), tiers
+
+
+def _shortest_first(batches: Batches, lengths: Floats, replicas: int) -> tuple[Ints, Ints]:
+    longest = longest_in(batches, lengths)
+    is_packed = batches.longest is None  # packs are already in rows of level load
+    ids = np.arange(len(longest)) if is_packed else ascending(longest)
+    rows = ids.reshape(-1, replicas)
+    return rows[ascending(longest[rows].max(axis=1))], np.arange(len(rows))
+
+
+def _synced(batches: Batches, replicas: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
+    """Neighbours in length make a row, and the rows come in random order."""
+    ids = np.arange(len(batches.cost))
+    rows = ids.reshape(-1, replicas)
+    joins_last = np.ones(len(rows), dtype=bool)
+    for trait in (batches.cost, batches.sizes, ids < batches.fillers):
+        low = trait[rows].min(axis=1)
+        high = trait[rows].max(axis=1)
+        joins_last[1:] &= (low[1:] == high[:-1]) & (high[1:] == low[:-1])
+    tiers = np.cumsum(~joins_last)
+    order = rng.permutation(len(rows))
+    return rows[order], tiers[order]
+
+
+def _stratified(
+    batches: Batches, options: PlanOptions, replicas: int, accumulation: int, rng: np.random.Generator
+) -> tuple[Ints, Ints]:
+    """Rows that span all lengths, or bands of them, in an order in which any run of rows is a fair sample."""
+    count = len(batches.cost) // replicas
+    is_banded = options.order == "stratified" and accumulation > 1 and replicas > 1 and batches.longest is not None
+    strata = Strata.in_bands(count, replicas, accumulation) if is_banded else Strata.spanning(count, replicas)
+    if batches.longest is None:
+        # Packs come in rows of level load already, from the rows of the shortest examples up.
+        rows = np.arange(len(batches.cost)).reshape(count, replicas)
+        tiers = np.arange(count)
+    else:
+        lengths = both_sides(batches.longest)
+        kinds = strata.deal(lengths, batches.cost, batches.sizes)
+        if not is_banded:
+            kinds = [kind[ascending(lengths[kind[:, 0]])] for kind in kinds]
+        rows = np.concatenate(kinds)
+        tiers = _tiers_of_equal_rows(rows, batches)
+
+    if options.order == "per_rank":
+        order = rng.permutation(count)
+    elif is_banded:
+        order = _band_after_band(strata.rows, rng)
+    else:
+        order = spread_out(count, rng.random(), replicas)
+    return rows[order], tiers[order]
+
+
+def _tiers_of_equal_rows(rows: Ints, batches: Batches) -> Ints:
+    """Numbers the runs of rows whose batches have the same sizes and lengths, column by column."""
+    assert batches.longest is not None
+    differs = np.zeros(len(rows), dtype=bool)
+    for trait in (batches.sizes[rows], batches.longest[rows], rows < batches.fillers):
+        trait = trait.reshape(len(rows), -1)
+        differs[1:] |= (trait[1:] != trait[:-1]).any(axis=1)
+    return np.cumsum(differs)
+
+
+def _band_after_band(band_rows: Ints, rng: np.random.Generator) -> Ints:
+    """An order of rows that are listed band by band, in which each optimizer step takes one from each band.
+
+    A step's rows are at the same depth in their bands, and so of like cost.
+    """
+    bands = band_order(len(band_rows))
+    firsts = bounds_of(band_rows)[bands]
+    whole_steps = int(band_rows.min())
+    # The rows of a short last step come from the middle of their bands.
+    has_extra = band_rows[bands] > whole_steps
+    depths = spread_out(whole_steps, rng.random())[:, None]
+    rows = firsts + depths + (has_extra & (depths >= whole_steps // 2))
+    return np.append(rows, firsts[has_extra] + whole_steps // 2)
+
+
+def _costliest_first(rows: Ints, tiers: Ints, batches: Batches, lengths: Floats) -> tuple[Ints, Ints]:
+    first = np.flatnonzero(np.isin(rows, costliest(batches, lengths)).any(axis=1))
+    row_costs = batches.cost[rows[first]].max(axis=1)
+    first = first[ascending(row_costs)[::-1]]
+    tiers[first] = len(rows) + np.arange(len(first))  # so that no rank trades them for later ones
+    order = np.concatenate([first, np.delete(np.arange(len(rows)), first)])
+    return rows[order], tiers[order]
 
 
 def stratified_order(lengths: Floats, costs: Floats, rank: int, replicas: int, seed: int, epoch: int = 0) -> Ints:
@@ -63,14 +142,28 @@ def stratified_order(lengths: Floats, costs: Floats, rank: int, replicas: int, s
         ordered = [batches[index] for index in stratified_order(lengths, costs, rank, replicas, seed=0)]
     """
     count = len(lengths)
+    if not count:
+        return np.zeros(0, dtype=np.int64)
     rng = shared_stream(seed, epoch)
+    # Each rank lists its batches stratum by stratum, and by cost within each. At a row all ranks are at the same
+    # depth in a stratum, and so at a like cost, but each starts its list at another stratum.
+    strata = min(count, replicas * divide_up(FAIR_STRATA, replicas), MOST_STRATA)
+    by_length = ascending(np.asarray(lengths))
+    stratum = np.arange(count) * strata // count
+    listed = by_length[np.lexsort((np.asarray(costs)[by_length], stratum))]
+    shift = round((rank * strata // replicas) * count / strata)
+
+    # Rows are spread over what all ranks together hold at each place, which repeats `replicas` times along the list.
     places = np.arange(count)
-    places = ascending(places * replicas % max(count, 1) + rng.random(count) / 2)[spread_out(count, rng)]
-    return ascending(lengths)[(places + rank * count // replicas) % max(count, 1)]
+    repeats = min(replicas, strata)
+    by_content = ascending(places * repeats % count + rng.random(count) * repeats)
+    order = by_content[spread_out(count, rng.random(), replicas)]
+    return listed[(order + shift) % count]
 
 
 def cost_tiers(costs: Floats) -> Floats:
-    return np.floor(np.log(np.maximum(costs, 1e-300)) / _TIER_WIDTH)
+    """A number for each cost, shared by those that count as equal."""
+    return cost_levels(costs, _TIER_WIDTH)
 
 
 def longest_in(batches: Batches, lengths: Floats) -> Floats:
@@ -79,16 +172,8 @@ def longest_in(batches: Batches, lengths: Floats) -> Floats:
 
 def costliest(batches: Batches, lengths: Floats) -> Ints:
     """The batches most likely to run out of memory: by cost, by attention, by length and by examples."""
-    sizes, longest = np.diff(batches.bounds), longest_in(batches, lengths)
+    longest = longest_in(batches, lengths)
     filled = np.add.reduceat(both_sides(lengths)[batches.members], batches.bounds[:-1])
-    scores = (batches.cost + filled * 1e-6, filled * longest, longest, sizes)
+    by_cost = batches.cost + filled * 1e-6  # of equal costs, the fullest
+    scores = (by_cost, filled * longest, longest, batches.sizes)
     return np.unique([score.argmax() for score in scores])
-
-
-def _tiers(rows: Ints, kinds: list[np.ndarray]) -> Ints:
-    """Numbers runs of steps in which all batches are of one kind."""
-    joined = np.ones(len(rows), dtype=bool)
-    for kind in kinds:
-        low, high = kind[rows].min(axis=1), kind[rows].max(axis=1)
-        joined[1:] &= (low[1:] == high[:-1]) & (high[1:] == low[:-1])
-    return np.cumsum(~joined)

@@ -2,16 +2,21 @@
 
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, ascending, divide_up, run_starts, sort_exactly
+from rankwise.planning.arrays import Floats, Ints, ascending, divide_up, group_numbers, run_starts, sort_exactly
 from rankwise.planning.batches import Batches
 from rankwise.planning.cost import example_costs, whole_costs
 from rankwise.planning.filling import first_fit, to_lightest
 from rankwise.planning.options import PlanOptions
 from rankwise.planning.packs import Packs
+from rankwise.planning.measures import skew_of_steps
+from rankwise.planning.strata import FAIR_STRATA, Strata, even_split
 
 # Filling the last 0.3% of the budget would take most of the planning time.
 _SPARE = 0.003
 _MOST_DISTINCT_COSTS = 2048
+_MOST_SKEW = 0.11
+_SAMPLED_ROWS = 48
+_SAMPLED_EXAMPLES = 2000  # for each rank
 
 
 class PackedBatcher:
@@ -24,6 +29,7 @@ class PackedBatcher:
         self._budget = int(budget)
         self._limit = options.max_batch_size or len(costs)
         self._replicas = replicas
+        self._mixes_lengths = options.mixes_lengths
         self._repack = mix
         self._tied_costs = self._costs  # examples that are equal here may trade places in the first packing
         self._owner = self._fewest_packs()
@@ -41,14 +47,45 @@ class PackedBatcher:
             order, costs = order[shuffled], costs[shuffled]
         packs = packs or Packs(costs, self._owner, self._budget)
 
-        by_work = packs.by_work()
-        rows = by_work[self.count % self._replicas :].reshape(-1, self._replicas)
-        packs.level(rows, rng or np.random.default_rng(0))
-        places, bounds = packs.contents(by_work)
-        return Batches(order[places], bounds, packs.load[by_work] / self._scale)
+        short_row = self.count % self._replicas
+        if self._mixes_lengths and not short_row:
+            in_rows = self._fair_rows(packs, costs).ravel()
+        else:
+            in_rows = ascending(packs.work())
+        packs.level(in_rows[short_row:].reshape(-1, self._replicas), rng or np.random.default_rng(0))
+        places, bounds = packs.contents(in_rows)
+        return Batches(order[places], bounds, packs.load[in_rows] / self._scale)
 
     def worst_case(self) -> Batches:
         return self.draw(None)
+
+    def _fair_rows(self, packs: Packs, costs: Ints) -> Ints:
+        """Rows of packs that are as alike in attention as a fair step allows, from the shortest examples up.
+
+        A pack of many examples spans all lengths by itself. Packs of a few do not, and a row then takes them from
+        several strata.
+        """
+        work = packs.work()
+        usual_cost = packs.attention() / np.maximum(packs.load, 1)  # of the example that a token of the pack is in
+
+        def rows_from(strata: int, replicas: int, ids: Ints) -> Ints:
+            rows = len(ids) // replicas
+            dealer = Strata(even_split(replicas, min(strata, replicas)), np.array([rows]), banded=False)
+            return ids[dealer.deal(usual_cost[ids], work[ids], np.zeros_like(ids))[0]]
+
+        # The choice is made on a sample, in rows as wide as a fair step must be.
+        sampled_rows = min(self.count // FAIR_STRATA, _SAMPLED_ROWS, _SAMPLED_EXAMPLES * self.count // len(costs))
+        picks = np.linspace(0, self.count - 1, sampled_rows * FAIR_STRATA).astype(np.int64)
+        sample = ascending(usual_cost)[picks]
+        strata = 1
+        while sampled_rows and strata < FAIR_STRATA:
+            places, bounds = packs.contents(rows_from(strata, FAIR_STRATA, sample).ravel())
+            row_of_place = group_numbers(bounds[::FAIR_STRATA])
+            if skew_of_steps(costs[places].astype(np.float64), row_of_place) <= _MOST_SKEW:
+                break
+            strata *= 2
+        rows = rows_from(strata, self._replicas, np.arange(self.count))
+        return rows[ascending(usual_cost[rows].mean(axis=1))]
 
     def _levelled(self, count: int, rng: np.random.Generator, *, jitter: bool) -> Packs | None:
         """`count` packs of level loads, or None if some stay over budget."""

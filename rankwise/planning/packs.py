@@ -50,9 +50,9 @@ class Packs:
         """Each pack's sum of squared costs, which the work of attention follows."""
         return np.add.reduceat(np.square(self._costs[self.places], dtype=np.float64), self.starts)
 
-    def by_work(self) -> Ints:
-        """The packs in an order in which neighbours are alike in load and in attention."""
-        return ascending(self.load + self.attention() / (4 * self._budget))
+    def work(self) -> Floats:
+        """A measure by which packs that are close are alike in load and in attention."""
+        return self.load + self.attention() / (4 * self._budget)
 
     def level(self, rows: Ints, rng: np.random.Generator) -> None:
         """Swaps between the packs of each row, the heavier half with the lighter, so that no rank waits."""

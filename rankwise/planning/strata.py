@@ -1,19 +1,106 @@
-"""Makes rows of batches that span all lengths."""
+"""Makes rows that span all lengths, out of batches that are each tight in length.
+
+The batches, sorted by length, are divided into strata. A row takes batches from several strata, and within each it
+takes those of the same rank in cost, so that no dataloader rank waits long. Where a row is too narrow to span all
+lengths alone, there are several kinds of row, which draw on different strata and take turns.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, ascending
+from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, divide_up
 
+# A step with a batch from each of eight strata has a skew of about 0.11, near that of random examples.
+FAIR_STRATA = 8
+# More strata than this add little fairness, and make it harder to match costs.
+MOST_STRATA = 12
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+# The shortest batches of rows whose costs are within this share may trade places.
+_TRADE_WIDTH = 0.002
 
 
-def spread_out(count: int, rng: np.random.Generator) -> Ints:
-    """An order of `range(count)` in which any run of neighbours is spread evenly over the range."""
-    points = (rng.random() + np.arange(count) * _GOLDEN_RATIO) % 1
+@dataclass(frozen=True)
+class Strata:
+    """Which strata make which rows. Each kind of row has a stratum of its own for each of `widths`."""
+
+    widths: Ints  # how many of a row's batches come from each of its strata, from the shortest up
+    rows: Ints  # how many rows there are of each kind
+    banded: bool  # whether the strata of one kind are neighbours in length, or spread over all lengths
+
+    @classmethod
+    def spanning(cls, rows: int, replicas: int) -> "Strata":
+        """Every row spans all lengths, as finely as its ranks allow."""
+        kinds = 1 if replicas >= FAIR_STRATA else min(rows, divide_up(MOST_STRATA, replicas))
+        return cls(even_split(replicas, min(replicas, MOST_STRATA)), even_split(rows, kinds), banded=False)
+
+    @classmethod
+    def in_bands(cls, rows: int, replicas: int, accumulation: int) -> "Strata":
+        """Each row of an optimizer step holds one band of lengths, and the step spans them all."""
+        kinds = min(rows, accumulation)
+        counts = np.full(kinds, rows // kinds)
+        counts[band_order(kinds)[: rows % kinds]] += 1  # the bands of an epoch's short last step
+        strata_a_row = min(replicas, divide_up(FAIR_STRATA, kinds))
+        return cls(even_split(replicas, strata_a_row), counts, banded=True)
+
+    def starts(self) -> Ints:
+        """Where each stratum begins among the batches sorted by length, shaped (kinds, strata of a row)."""
+        sizes = np.outer(self.rows, self.widths)
+        if self.banded:
+            return bounds_of(sizes.ravel())[:-1].reshape(sizes.shape)
+        return bounds_of(sizes.T.ravel())[:-1].reshape(sizes.T.shape).T
+
+    def deal(self, lengths: Floats, costs: Floats, sizes: Ints) -> list[Ints]:
+        """The rows of each kind, from the cheapest up, given each batch's length, cost and examples."""
+        by_length = ascending(lengths)
+        kinds = []
+        for count, starts in zip(self.rows.tolist(), self.starts().tolist(), strict=True):
+            columns = []
+            for start, width in zip(starts, self.widths.tolist(), strict=True):
+                stratum = by_length[start : start + count * width]
+                columns.append(stratum[ascending(costs[stratum])].reshape(count, width))
+            rows = np.hstack(columns)
+            if len(columns) > 1:
+                _level_examples(rows, int(self.widths[0]), costs, sizes)
+            kinds.append(rows)
+        return kinds
+
+
+def _level_examples(rows: Ints, width: int, costs: Floats, sizes: Ints) -> None:
+    """Gives the largest of the shortest batches to the rows that otherwise have the fewest examples.
+
+    The shortest batches, the first `width` of each row, differ most in size. They trade places only among rows
+    of like cost, so that this adds no waiting to speak of.
+    """
+    levels = cost_levels(costs[rows[:, :width]].max(axis=1), _TRADE_WIDTH)
+    own = sizes[rows[:, :width]].sum(axis=1)
+    others = sizes[rows[:, width:]].sum(axis=1)
+    rows[np.lexsort((others, levels)), :width] = rows[np.lexsort((-own, levels)), :width]
+
+
+def cost_levels(costs: Floats, width: float) -> Floats:
+    """A number for each cost, shared by those within a share `width` of each other."""
+    return np.floor(np.log(np.maximum(costs, 1e-300)) / width)
+
+
+def even_split(total: int, parts: int) -> Ints:
+    """`parts` whole numbers that add up to `total` and differ by one at most."""
+    return np.diff(np.arange(parts + 1) * total // parts)
+
+
+def spread_out(count: int, start: float, replicas: int = 1) -> Ints:
+    """An order of `range(count)` in which any run of neighbours is spread evenly over the range.
+
+    It follows equal strides around a circle, from `start`, which is between 0 and 1. Strides of the golden ratio
+    never repeat and never bunch. Two ranks need four rows for a fair step, so theirs are a little over a quarter.
+    """
+    stride = 1 / (3 + _GOLDEN_RATIO) if replicas == 2 else _GOLDEN_RATIO
+    points = (start + np.arange(count) * stride) % 1
     order = np.empty(count, dtype=np.int64)
     order[ascending(points)] = np.arange(count)
     return order
 
 
-def stratified_rows(lengths: Floats, replicas: int) -> Ints:
-    return ascending(lengths).reshape(replicas, -1).T
+def band_order(bands: int) -> Ints:
+    """The order of the bands within every optimizer step."""
+    return spread_out(bands, start=0.5)

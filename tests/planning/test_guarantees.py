@@ -27,7 +27,7 @@ budgets = st.sampled_from([100, 101.5, 150, 256, 1000, 10**6])
 replicas = st.sampled_from([1, 2, 3, 4, 8, 64])
 common = st.fixed_dictionaries(
     {
-        "order": st.sampled_from(["synced", "per_rank", "fixed"]),
+        "order": st.sampled_from(["stratified", "synced", "per_rank", "fixed"]),
         "shuffle": st.booleans(),
         "max_batch_size": st.sampled_from([None, None, 1, 3, 16]),
         "costliest_first": st.booleans(),
@@ -105,7 +105,7 @@ def test_oversize(lengths, world, options, packed, two_sided, oversize):
 
 
 @settings(max_examples=100)
-@given(lengths_sets, replicas, st.sampled_from(["synced", "per_rank", "fixed"]), st.integers(1, 6))
+@given(lengths_sets, replicas, st.sampled_from(["stratified", "synced", "per_rank", "fixed"]), st.integers(1, 6))
 def test_fixed_shapes(lengths, world, order, count):
     shapes = FixedShapes(count, length_multiple=8, batch_multiple=2)
     planner, _ = real_batches(lengths, world, max_tokens=512, buckets=shapes, order=order)
@@ -121,7 +121,12 @@ def test_fixed_shapes(lengths, world, order, count):
 
 
 @settings(max_examples=100)
-@given(lengths_sets, replicas, st.sampled_from(["synced", "per_rank", "fixed"]), st.sampled_from([2, [9, 5, 1]]))
+@given(
+    lengths_sets,
+    replicas,
+    st.sampled_from(["stratified", "synced", "per_rank", "fixed"]),
+    st.sampled_from([2, [9, 5, 1]]),
+)
 def test_explicit_buckets(lengths, world, order, batch_size):
     buckets = Buckets([10, 50, 100], batch_size=batch_size, repeats=[1, 3, 2])
     bucket = np.searchsorted([10, 50, 100], lengths)
