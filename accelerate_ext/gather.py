@@ -1,7 +1,7 @@
 """Gathering from batches of uneven size."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from accelerate_ext.loader import PreparedLoader
 from accelerate_ext.loop import AcceleratorLoop, LastBatchSignal
 from rankwise.distributed.collectives import gather_objects
+from rankwise.training.metrics import READS_AHEAD
 from rankwise.training.predictions import Results, like, map_tensors, portable
 
 
@@ -41,40 +42,61 @@ def gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_obj
         input_data = list(input_data)
     elif isinstance(input_data, list) and input_data and all(isinstance(field, torch.Tensor) for field in input_data):
         return list(gather_for_metrics(accelerator, tuple(input_data)))  # Accelerate takes these for fields
-    if active is None or (active.loop.has_ended and not active.loop.handover.reads_ahead):
-        return _gather_after_loop(accelerator, input_data)
-    loop: AcceleratorLoop = active.loop
-    loop.guard.note_results()
-    loop.guard.rollback.keep()  # what a metric is given now comes from all ranks' real examples
-    own = None if loop.loader.filler else portable(input_data)
-    return _join(_distinct_parts(accelerator, loop, own), accelerator.device)
-
-
-def _distinct_parts(accelerator: Accelerator, loop: AcceleratorLoop, own: Any) -> list[Any]:
-    """Every rank's part, but only one of those from ranks that hold the same examples and the same positions."""
-    config = accelerator.parallelism_config
-    sequence_shard = 0
-    if config is not None:  # tensor parallelism is the mesh's innermost dimension
-        sequence_shard = accelerator.process_index % config.non_data_parallel_size // config.tp_size
-    parts = dict(gather_objects(((loop.loader.membership.ranks()[1], sequence_shard), own)))
-    return [part for part in parts.values() if part is not None]
-
-
-def _gather_after_loop(accelerator: Accelerator, data: Any) -> Any:
-    loop: AcceleratorLoop | None = getattr(accelerator, "latest_bucket_loop", None)
-    first: Any = next(iter(data.values()), None) if isinstance(data, Mapping) else data
-    first = first[0] if isinstance(first, tuple) and first else first
-    rows = len(first) if isinstance(first, list) or getattr(first, "ndim", 0) > 0 else None
-    has_row_for_each_example = loop is not None and rows == loop.examples_read
-    parts, by_example = zip(*gather_objects((portable(data), has_row_for_each_example)), strict=True)
-    if loop is not None and loop.fillers_read and not all(by_example) and not loop.guard.was_noticed:
-        loop.guard.note_results()  # this may be one batch's, behind a wrapper that has read the whole pass
-    if loop is not None and loop.fillers_read and all(by_example):
+    in_loop = active is not None and (not active.loop.has_ended or bool(active.loop.handover.reads_ahead))
+    loop: AcceleratorLoop | None = active.loop if in_loop else getattr(accelerator, "latest_bucket_loop", None)
+    # Behind a prefetching thread the ranks may see different things, so they decide from what all of them saw.
+    parts: list[_Part] = gather_objects(_own_part(accelerator, loop, input_data, in_loop=in_loop))
+    if loop is not None and loop.fillers_read and all(part.covers_pass for part in parts):
         raise RuntimeError(
-            f"These results include {loop.fillers_read} filler batches, which would count twice. Call gather_for_metrics "
-            "inside the loop, or use accelerate_ext.predict."
+            f"These results include {loop.fillers_read} filler batches, which would count twice. Call "
+            "gather_for_metrics inside the loop, or use accelerate_ext.predict."
         )
-    return _join(list(parts), accelerator.device)
+    if any(part.may_be_filler for part in parts):
+        raise RuntimeError(READS_AHEAD)
+    if any(part.in_loop for part in parts):
+        parts = list({part.share: part for part in parts}.values())  # parts of one model hold the same examples
+    return _join([part.data for part in parts if part.data is not None], accelerator.device)
+
+
+class _Part(NamedTuple):
+    """One rank's results, and what it knows of them."""
+
+    data: Any  # None for a filler
+    share: tuple[int, int]  # which examples, and under context parallelism which of their positions
+    in_loop: bool
+    covers_pass: bool  # it was gathered after the loop, with a row for each example that this rank read
+    may_be_filler: bool
+
+
+def _own_part(accelerator: Accelerator, loop: AcceleratorLoop | None, data: Any, *, in_loop: bool) -> _Part:
+    if loop is None:
+        return _Part(portable(data), (accelerator.process_index, 0), False, False, False)
+    step = loop.handover.in_hand
+    is_filler = in_loop and step is not None and step.filler
+    loop.guard.rollback.keep()  # what a metric is given now comes from all ranks' real examples
+    return _Part(
+        data=None if is_filler else portable(data),
+        share=(loop.loader.membership.ranks()[1], _sequence_shard(accelerator)),
+        in_loop=in_loop,
+        covers_pass=not in_loop and _rows_of(data) == loop.examples_read,
+        may_be_filler=loop.guard.note_gathering(in_loop=in_loop),
+    )
+
+
+def _sequence_shard(accelerator: Accelerator) -> int:
+    config = accelerator.parallelism_config
+    if config is None:
+        return 0
+    # Tensor parallelism is the mesh's innermost dimension, and context parallelism the next.
+    return accelerator.process_index % config.non_data_parallel_size // config.tp_size
+
+
+def _rows_of(data: Any) -> int | None:
+    first: Any = next(iter(data.values()), None) if isinstance(data, Mapping) else data
+    if isinstance(first, tuple) and first:
+        first = first[0]
+    has_rows = isinstance(first, list) or getattr(first, "ndim", 0) > 0
+    return len(first) if has_rows else None
 
 
 def _join(parts: list[Any], device: torch.device) -> Any:

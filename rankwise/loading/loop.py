@@ -75,9 +75,9 @@ class UserLoop:
                     # Not in __iter__, as Lightning buries an error there under its own.
                     refuse_callers(LOADER_MISUSE, depth=WRAPPER_DEPTH)
                     batch = batch if self.to_device is None else self.to_device(batch)
-                    self.hand_out(step, batch)
                     if has_peers or step.filler:
                         guard.hand_out(step)
+                    self.hand_out(step, batch)
                     yield batch
                     guard.hand_back(step)
             finished = True

@@ -85,7 +85,8 @@ class FillerGuard:
         self._in_step: bool | None = None  # None until the first batch shows it
         self._reading_thread = threading.get_ident()
         self._has_fillers = False
-        self._counts_results = False
+        self._updates_metrics = False
+        self._gathers_in_loop = False
         self._batches_are_used = False
         self._asked_about_filler = False
 
@@ -107,7 +108,7 @@ class FillerGuard:
     def hand_out(self, step: StepInfo) -> None:
         """Call before a batch leaves the loader."""
         self._has_fillers |= step.fillers > 0 or step.filler
-        if self._counts_results:
+        if self._updates_metrics:
             self._refuse_if_unsure()
         if not self._in_step:
             metric_updates.listen(self)
@@ -144,16 +145,25 @@ class FillerGuard:
         """Call when the loop asks what the batch in hand is."""
         self._asked_about_filler = True
 
-    def note_results(self) -> None:
-        """Call when the loop counts results of a batch. It raises if those might be a filler's, unknown to us."""
-        self._counts_results = True
-        self.note_use()
-        self._refuse_if_unsure()
+    def note_gathering(self, *, in_loop: bool) -> bool:
+        """Call when results are gathered. Returns whether they might be a filler's, without our knowing it."""
+        if in_loop:
+            self._gathers_in_loop = True
+            self.note_use()
+        # After the loop they may still be one batch's, if a wrapper has read the rest of the pass ahead.
+        may_be_one_batch = self._gathers_in_loop or not self.was_noticed
+        return may_be_one_batch and self._is_unsure()
 
     def before_metric_update(self, metric: Any) -> None:
-        self.note_results()
+        if not self._gathers_in_loop:  # then the gathering says whether its results can be trusted
+            self._updates_metrics = True
+            self.note_use()
+            self._refuse_if_unsure()
+
+    def _is_unsure(self) -> bool:
+        return self._has_fillers and self._in_step is False
 
     def _refuse_if_unsure(self) -> None:
-        if self._has_fillers and self._in_step is False:
+        if self._is_unsure():
             metric_updates.stop_listening(self)
             raise RuntimeError(READS_AHEAD)
