@@ -15,6 +15,7 @@ _HOMES = {
     # These need no torch.
     "Buckets": "planning",
     "FixedShapes": "planning",
+    "Mix": "sources.mix",
     "read_lengths": "lengths.manifests",
     # Each adapter has its own class of this name, so it is not among the names that they share.
     "TokenMeanLoss": "training.loss",

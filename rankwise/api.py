@@ -9,15 +9,19 @@ from rankwise.loading.collate import PadCollator
 from rankwise.loading.sampler import DistributedBucketSampler
 from rankwise.planning import Buckets, FixedShapes
 from rankwise.progress import print_once
+from rankwise.sources.collating import BadExampleError
+from rankwise.sources.mix import Mix
 from rankwise.state.position import PositionError, StepInfo
 from rankwise.training.budget import find_max_tokens
 from rankwise.watchdog.watchdog import Watchdog
 
 __all__ = [
+    "BadExampleError",
     "BucketLoader",
     "Buckets",
     "DistributedBucketSampler",
     "FixedShapes",
+    "Mix",
     "PadCollator",
     "PositionError",
     "StepInfo",

@@ -39,6 +39,7 @@ class BucketLoader(Loader[Batch]):
         seed: The seed of the order. By default it is the one given to torch or the framework, else 0.
         on_mismatch: "restart" starts an epoch afresh where its saved position would be refused.
         keep_step_size: Whether a resume on other ranks or with another budget keeps the saved optimizer steps.
+        skip_bad_examples: The largest share of the examples that may be skipped because they cannot be read.
         collate_fn: Makes a batch from a list of examples. It and the arguments below are as in torch's DataLoader.
         num_workers: How many processes load and collate.
         pin_memory: Whether batches are put in pinned memory.
@@ -75,6 +76,7 @@ class BucketLoader(Loader[Batch]):
         seed: int | None = None,
         on_mismatch: OnMismatch = "error",
         keep_step_size: bool = True,
+        skip_bad_examples: float = 0,
         collate_fn: Callable[[list[Any]], Batch] | None = None,
         num_workers: int = 0,
         pin_memory: bool = False,
@@ -112,4 +114,5 @@ class BucketLoader(Loader[Batch]):
             collate_fn=collate_fn,
             on_mismatch=on_mismatch,
             keep_step_size=keep_step_size,
+            skip_bad_examples=skip_bad_examples,
         )

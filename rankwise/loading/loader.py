@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from rankwise.distributed.membership import Membership
+from rankwise.loading.bad_examples import SkippedExamples, with_fillers
 from rankwise.loading.collating import LoaderCollator
 from rankwise.loading.guards import LOADER_MISUSE, refuse_callers
 from rankwise.loading.loop import Loop, UserLoop
@@ -44,6 +45,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
         collate_fn: Callable[[list[Any]], Batch] | None,
         on_mismatch: OnMismatch,
         keep_step_size: bool,
+        skip_bad_examples: float = 0,
     ) -> None:
         one_of("on_mismatch", on_mismatch, ("error", "restart"))
         super().__init__(source.dataset, batch_size=None, collate_fn=collate_fn or default_collate, **vars(workers))
@@ -51,6 +53,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
         self.membership = membership
         self.on_mismatch = on_mismatch
         self.sizing = StepSizing(source.options, keep=keep_step_size)
+        self.skipped = SkippedExamples(skip_bad_examples)
         self.start = Position(0)  # of the pass in progress, or else of the next
         self.tracker = Tracker(self.start)
         self.divisors = Divisors()
@@ -84,6 +87,11 @@ class Loader(DataLoader[Any], Generic[Batch]):
         """Whether the batch in hand only repeats an example. Leave it out of any sum that you keep yourself."""
         step = self.step
         return step is not None and step.filler
+
+    @property
+    def skipped_examples(self) -> int:
+        """How many examples all ranks have skipped so far in the latest epoch, under `skip_bad_examples`."""
+        return self.skipped.count
 
     @property
     def ends_step(self) -> bool:
@@ -197,7 +205,8 @@ class Loader(DataLoader[Any], Generic[Batch]):
             self.sizing.announce(context.replicas, accumulation)
         position = replace(position, batches=self.batches_before(position), accumulation=accumulation)
         with closing(self.source.read(position, context)) as batches:
-            yield from self._with_opening_step(self._numbered(batches, position), evaluation=evaluation)
+            usable = self._usable(batches, position, context)
+            yield from self._with_opening_step(self._numbered(usable, position), evaluation=evaluation)
 
     def check_loop_accumulates(self, step: StepInfo | None) -> None:
         """Call as an optimizer steps. It raises if the loop is cutting one of our optimizer steps in two."""
@@ -214,6 +223,15 @@ class Loader(DataLoader[Any], Generic[Batch]):
     @sampler.setter
     def sampler(self, _: Any) -> None:
         """DataLoader's constructor sets one."""
+
+    def _usable(self, batches: Batches, position: Position, context: ReadContext) -> Batches:
+        """Counts the examples that were skipped, and puts fillers in place of empty batches."""
+        if context.skips_bad_examples:
+            epoch_key = self.source.settings(context), position.shuffle_epoch
+            batches = self.skipped.watch(
+                batches, epoch_key=epoch_key, examples=self.source.examples, replicas=context.replicas
+            )
+        return batches if self.source.fills_empty_batches else with_fillers(batches)
 
     def _numbered(self, batches: Batches, position: Position) -> Batches:
         """Gives each batch its place in the epoch and in its optimizer step."""
@@ -267,6 +285,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
             collate_fn=LoaderCollator(self.collate_fn, self.source.options),
             workers=workers,
             on_mismatch=self.on_mismatch,
+            skips_bad_examples=self.skipped.share > 0,
         )
 
     def _agreed_context(self) -> ReadContext:

@@ -27,6 +27,7 @@ class ReadContext:
     collate_fn: Callable[[Any], Any]
     workers: WorkerOptions
     on_mismatch: OnMismatch
+    skips_bad_examples: bool = False  # if so, a source lists them in `StepInfo.skipped` and does not raise
 
     def restart_or_raise(self, error: PositionError, epoch: int) -> None:
         """Raises `error`, unless the user asked to start the epoch afresh in such a case."""
@@ -47,6 +48,7 @@ class Source(ABC):
     options: PlanOptions | None  # None where batches are not cut to a budget
     unit: str = "tokens"  # what to call the lengths in a report
     examples: int | None = None  # in the dataset, where that is known
+    fills_empty_batches: bool = False  # if not, it may give None for a batch, and the loader makes that a filler
 
     @abstractmethod
     def read(self, position: Position, context: ReadContext) -> Batches:

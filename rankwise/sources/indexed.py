@@ -4,41 +4,67 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+import numpy as np
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, StackDataset, Subset
 
 from rankwise.lengths.digest import digest
 from rankwise.planning import Planner, PlanOptions, as_lengths
-from rankwise.planning.arrays import Bools, Floats
+from rankwise.planning.arrays import Bools
+from rankwise.planning.cost import both_sides, over_budget
 from rankwise.planning.lengths import unit_of
 from rankwise.planning.planner import check_lengths, item_examples
 from rankwise.sources.base import Batches, ReadContext, Source
+from rankwise.sources.batch_maker import BatchMaker, BatchRequest, MadeBatch
 from rankwise.sources.planned import PlannedRows, ScheduleProgress, continue_schedule, saved_bits
-from rankwise.sources.workers import DatasetProxy, Examples, read_examples, seed_worker, set_dataset_epoch
+from rankwise.sources.workers import set_dataset_epoch
 from rankwise.state.position import Position, StepInfo
+
+_MOST_SPARES = 256
+
+
+def check_indexable(dataset: Any, *, name: str = "The dataset") -> None:
+    """Raises for a stream, even one that has `__getitem__` and `__len__`."""
+    if isinstance(dataset, (IterableDataset, Iterator)) or not hasattr(dataset, "__getitem__"):
+        raise TypeError(f"{name}, a {type(dataset).__name__}, cannot be read by index. Use StreamBucketLoader for it.")
+    if getattr(dataset, "is_lazy", False) is True:
+        raise TypeError(
+            f"{name} is a lazy {type(dataset).__name__}, which finds an index by reading from its start. That takes "
+            "quadratic time, and loses examples if it shuffles. Use StreamBucketLoader for it, or call .to_eager()."
+        )
+    if isinstance(dataset, Subset):
+        check_indexable(dataset.dataset, name="The dataset inside a Subset")
+    elif isinstance(dataset, (ConcatDataset, StackDataset)):
+        parts: Any = dataset.datasets
+        for part in parts.values() if isinstance(parts, Mapping) else parts:
+            check_indexable(part, name=f"A part of a {type(dataset).__name__}")
+
+
+def check_one_length_each(dataset: Any, lengths: int, *, name: str = "The dataset") -> None:
+    """Raises if a dataset that knows its size has not as many examples as there are lengths."""
+    if hasattr(dataset, "__len__") and len(dataset) != lengths:
+        raise ValueError(
+            f"{name} has {len(dataset)} examples but lengths has {lengths}, so index {min(len(dataset), lengths)} "
+            "has no match. Give one length for each example, in dataset order, after any filtering or splitting."
+        )
 
 
 class IndexedSource(Source):
     """Plans each epoch whole, for all ranks, and loads this rank's batches."""
 
     options: PlanOptions
+    fills_empty_batches = True
 
     def __init__(self, dataset: Any, lengths: Any, options: PlanOptions) -> None:
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-            raise TypeError(f"A {type(dataset).__name__} cannot be read by index. Use StreamBucketLoader for it.")
+        check_indexable(dataset)
         self.dataset = dataset
         self.options = options
         self.lengths = as_lengths(lengths)
         self.examples = len(self.lengths)
         self.unit = unit_of(self.lengths)
         check_lengths(self.lengths, options)
-        if hasattr(dataset, "__len__") and len(dataset) != self.examples:
-            raise ValueError(
-                f"The dataset has {len(dataset)} examples but lengths has {self.examples}, so index "
-                f"{min(len(dataset), self.examples)} has no match. Give one length for each example, in dataset "
-                "order, after any filtering or splitting."
-            )
+        check_one_length_each(dataset, self.examples)
         self._planners: dict[Any, Planner] = {}
         self._resumed: tuple[Any, PlannedRows, int] | None = None
         self._idle_workers: tuple[DataLoader[Any], _Requests] | None = None
@@ -88,24 +114,45 @@ class IndexedSource(Source):
                 asked.append(BatchRequest(indices, shape, batch_key, dataset_epoch, self.lengths[indices]))
                 yield asked[-1]
 
-        for row, batch in enumerate(self._load(requests(), context, seed_key), first_row):
-            request = asked.popleft()
-            real_length, padded_length, own_length = schedule.lengths_at(row, context.rank)
-            step = StepInfo(
-                indices=request.indices,
-                rows=request.shape[0] if request.shape else len(request.indices),
-                filler=bool(batch_ids[row] < plan.fillers),
-                fillers=schedule.fillers_at(row),
-                last=row + 1 == len(plan),
-                batches_left=len(plan) - row - 1,
-                real_length=real_length,
-                padded_length=padded_length,
-                step_examples=schedule.mean_step[0],
-                step_length=schedule.mean_step[1],
-                own_length=own_length,
-                progress=ScheduleProgress(schedule, row + 1),
-            )
-            yield step, batch
+        for row, made in enumerate(self._load(requests(), context, seed_key), first_row):
+            yield self._describe(schedule, row, context.rank, asked.popleft(), made), made.batch
+
+    def batch_maker(self, collate_fn: Callable[[Any], Any], *, skip: bool) -> BatchMaker:
+        """What turns a request for a batch of this dataset into the batch."""
+        return BatchMaker(self.dataset, collate_fn, skip=skip, packed=self.options.packed, spares=self._spares())
+
+    def _describe(self, schedule: PlannedRows, row: int, rank: int, request: BatchRequest, made: MadeBatch) -> StepInfo:
+        """What is known of a batch: from the plan for all ranks, and from the worker for this one."""
+        plan = schedule.plan
+        real_length, padded_length, own_length = schedule.lengths_at(row, rank)
+        is_planned_filler = bool(plan.table[row, rank] < plan.fillers)
+        filler = is_planned_filler or made.is_spare
+        if filler:
+            own_length = 0.0
+        elif len(made.indices) < len(request.indices):
+            own_length = float(self.lengths[made.indices].sum())
+        return StepInfo(
+            indices=made.indices,
+            rows=request.shape[0] if request.shape else len(made.indices),
+            filler=filler,
+            fillers=schedule.fillers_at(row) + (filler and not is_planned_filler),
+            last=row + 1 == len(plan),
+            batches_left=len(plan) - row - 1,
+            real_length=real_length,
+            padded_length=padded_length,
+            step_examples=schedule.mean_step[0],
+            step_length=schedule.mean_step[1],
+            own_length=own_length,
+            progress=ScheduleProgress(schedule, row + 1),
+            skipped=[] if is_planned_filler else made.skipped,
+        )
+
+    def _spares(self) -> list[int]:
+        """Examples from all over the dataset, shortest first, of which a worker may make a filler."""
+        indices = np.arange(0, len(self.lengths), max(1, len(self.lengths) // _MOST_SPARES))
+        if self.options.oversize == "drop":
+            indices = indices[~over_budget(self.lengths[indices], self.options)]
+        return indices[np.argsort(both_sides(self.lengths[indices]), kind="stable")].tolist()
 
     @cached_property
     def _data(self) -> dict[str, Any]:
@@ -156,12 +203,12 @@ class IndexedSource(Source):
             self._resumed = key, *continue_schedule(saved, saved["items"], plan_without, *other_ways)
         return self._resumed[1:]
 
-    def _load(self, requests: Iterator["BatchRequest"], context: ReadContext, seed_key: Sequence[int]) -> Iterator[Any]:
+    def _load(self, requests: Iterator[BatchRequest], context: ReadContext, seed_key: Sequence[int]) -> Iterator[Any]:
         # A pass takes the idle workers for itself, so that one inside another, as in validation, gets its own.
         idle, self._idle_workers = self._idle_workers, None
         if idle is None:
             sampler = _Requests()
-            maker = BatchMaker(self.dataset, context.collate_fn)
+            maker = self.batch_maker(context.collate_fn, skip=context.skips_bad_examples)
             idle = context.workers.data_loader(maker, seed_key=seed_key, sampler=sampler), sampler
         workers, sampler = idle
         sampler.current = requests
@@ -170,35 +217,6 @@ class IndexedSource(Source):
         finally:
             if context.workers.persistent_workers:
                 self._idle_workers = idle
-
-
-class BatchRequest(NamedTuple):
-    """What a worker needs to make one batch."""
-
-    indices: list[int]
-    shape: Sequence[int] | None
-    seed_key: tuple[int, ...]
-    epoch: int | None  # for the dataset's `set_epoch`
-    lengths: Floats | None = None  # for the collator to check the examples against
-
-
-class BatchMaker(DatasetProxy):
-    """A dataset whose index is a `BatchRequest`, and whose item is the collated batch."""
-
-    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any]) -> None:
-        super().__init__(dataset, _collate_fn=collate_fn, _epoch=None)
-
-    def __getitem__(self, request: BatchRequest) -> Any:
-        # A persistent worker has its own copy of the dataset, which the main process's call does not reach.
-        if request.epoch not in (None, self._epoch) and get_worker_info() is not None:
-            set_dataset_epoch(self._dataset, request.epoch)
-            self._epoch: int | None = request.epoch
-        seed_worker(*request.seed_key)
-        examples = read_examples(self._dataset, request.indices)
-        # Some datasets' __getitems__ give a ready batch, which is not ours to take apart.
-        if isinstance(examples, list):
-            examples = Examples(examples, request.shape, request.lengths)
-        return self._collate_fn(examples)
 
 
 class _Requests:

@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
 from rankwise.planning import PlanOptions
 from rankwise.planning.arrays import Floats
 from rankwise.planning.seeds import worker_seeds
+from rankwise.sources.mix import Mix
 
 
 @dataclass(frozen=True)
@@ -79,14 +80,31 @@ def set_dataset_epoch(dataset: Any, epoch: int) -> None:
     elif isinstance(dataset, ConcatDataset):
         for part in dataset.datasets:
             set_dataset_epoch(part, epoch)
+    elif isinstance(dataset, Mix):
+        for part in dataset.sources.values():
+            set_dataset_epoch(part, epoch)
 
 
 def read_examples(dataset: Any, indices: list[int]) -> list[Any]:
     """The examples at these indices, read in one call where the dataset offers that."""
+    if isinstance(dataset, Mix):
+        return _read_from_sources(dataset, indices)
     read_many = getattr(dataset, "__getitems__", None)
     if read_many:
         return read_many(indices)
     return [dataset[index] for index in indices]
+
+
+def _read_from_sources(mix: Mix, indices: list[int]) -> list[Any]:
+    examples = {}
+    for name, span in mix.spans.items():
+        source = mix.sources[name]
+        own = [index - span.start for index in indices if span.start <= index < span.stop]
+        found = read_examples(source, own) if own else []
+        if not isinstance(found, list):  # a ready batch, which cannot be joined with the other sources' examples
+            found = [source[index] for index in own]
+        examples.update(zip((index + span.start for index in own), found, strict=True))
+    return [examples[index] for index in indices]
 
 
 class DatasetProxy:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 _AFRESH = "To start that epoch afresh instead, give the loader on_mismatch='restart'."
 
@@ -57,6 +57,13 @@ class Position:
         return {} if self.progress is None else self.progress.entries()
 
 
+class BadExample(NamedTuple):
+    """An example that was skipped because it could not be read."""
+
+    name: str  # such as "example 17"
+    error: str
+
+
 @dataclass
 class StepInfo:
     """What is known of one batch. `loader.step` gives it for the batch in hand.
@@ -74,6 +81,8 @@ class StepInfo:
         step_length: Their summed length.
         own_length: The summed length of this rank's examples.
         sources: For a mix, the name of each example's source.
+        source_amounts: For a mix, how much of each source all ranks' batches hold, in the unit of its shares.
+        skipped: The examples that were meant for this batch and could not be read.
         ends_step: Whether the optimizer is due to step after this batch.
     """
 
@@ -91,6 +100,8 @@ class StepInfo:
     own_length: float
     progress: Progress = field(repr=False)  # the source's record after this batch
     sources: list[str] | None = None
+    source_amounts: dict[str, float] | None = None
+    skipped: list[BadExample] = field(default_factory=list)
 
     # The loader adds these.
     ends_step: bool = field(init=False, default=True)

@@ -13,7 +13,8 @@ from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.bucket_loader import BucketLoader
 from rankwise.planning import Planner
 from rankwise.planning.cost import example_costs, over_budget, padded_lengths
-from rankwise.sources.indexed import BatchMaker, BatchRequest, IndexedSource
+from rankwise.sources.batch_maker import BatchRequest
+from rankwise.sources.indexed import IndexedSource
 from rankwise.training.predictions import portable
 
 
@@ -38,7 +39,7 @@ def find_max_tokens(
             f"The search needs one budget and a margin from 0 to below 1, not max_tokens={options.max_tokens} and "
             f"margin={margin}. Search with one budget for both sides."
         )
-    make = BatchMaker(loader.dataset, loader.collate_fn)
+    make = loader.source.batch_maker(loader.collate_fn, skip=loader.skipped.share > 0)
     costs = example_costs(padded_lengths(lengths, options), options)
     longest = costs.max() if options.oversize == "error" else costs[~over_budget(lengths, options)].max(initial=1)
     least = math.ceil(longest) * getattr(options.buckets, "batch_multiple", 1) or 1
@@ -54,7 +55,7 @@ def find_max_tokens(
         try:
             # Twice, as the first step makes the optimizer's state and only later ones hold it throughout.
             for indices, shape in batches * 2:
-                step(make[BatchRequest(indices, shape, seed_key=(), epoch=None)])
+                step(make[BatchRequest(indices, shape, seed_key=(), epoch=None)].batch)
         except (RuntimeError, MemoryError) as error:
             if not _out_of_memory(error):
                 raise
