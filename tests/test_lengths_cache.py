@@ -1,20 +1,24 @@
+import collections
 import contextlib
 import dataclasses
 import functools
+import importlib
 import io
 import operator
 import os
 import random
 import re
+import sqlite3
+import subprocess
+import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from rankwise.lengths.cache import compute_lengths
-from rankwise.lengths.fingerprint import Fingerprint
+from rankwise.lengths.fingerprint import fingerprint
 from tests.ranks import run_ranks
 
 TEXTS = ["a b c", "a", "b b", "c a b a"] * 25
@@ -196,27 +200,111 @@ def test_what_is_in_memory_needs_no_key_and_is_never_stale(cached, tmp_path, sou
     assert len(list(tmp_path.glob("cache/*.npy"))) == 2
 
 
-def imports_inside(path):
-    import os
+class LoadsLate(Files):
+    def __getitem__(self, index):
+        if not hasattr(self, "text"):
+            self.text = (self.folder / "0.txt").read_text()
+        return self.text
 
-    return os.stat(path).st_size
+
+def read_outside_python(name):
+    import pyarrow
+
+    return len(pyarrow.OSFile(f"{name}.txt").read())
 
 
-@pytest.mark.parametrize(
-    "length",
-    [
-        lambda path: os.path.getsize(path),
-        lambda path: len(np.load(path)),
-        lambda path: len(Path(path).read_text()),
-        lambda path: random.randint(1, 9),
-        imports_inside,
-        os.path.getsize,
-        torch.load,
-    ],
-)
-def test_what_reads_outside_memory_needs_a_key(cached, length):
+FROM_FILES = {
+    "a file each": lambda folder: (Files(folder), len),
+    "one file, on first use": lambda folder: (LoadsLate(folder), len),
+    "sizes": lambda folder: (sorted(folder.iterdir()), os.path.getsize),
+    "a library": lambda folder: ([str(folder / str(index)) for index in range(100)], read_outside_python),
+    "a connection": lambda folder: (Texts([sqlite3.connect(":memory:")]), id),
+}
+
+
+@pytest.mark.parametrize("source", FROM_FILES)
+def test_what_the_hash_cannot_see_needs_a_key(cached, corpus, source):
+    if source == "a library" and not os.path.exists("/proc/thread-self/io"):
+        pytest.skip("this system does not count reads")
     with pytest.raises(ValueError, match="Pass a key"):
-        cached(["a.npy"], length)
+        cached(*FROM_FILES[source](corpus))
+
+
+def test_a_memory_map_counts_by_its_file_and_its_part(cached, tmp_path):
+    np.save(tmp_path / "sizes.npy", np.ones(200, int))
+    sizes = np.load(tmp_path / "sizes.npy", mmap_mode="r")
+    assert fingerprint(sizes[:100]) != fingerprint(sizes[100:])
+    assert cached(sizes, int) == [1] * 200
+    np.save(tmp_path / "sizes.npy", 1 + (np.arange(200) == 41))
+    os.utime(tmp_path / "sizes.npy", (0, 0))
+    assert cached(np.load(tmp_path / "sizes.npy", mmap_mode="r"), int)[41] == 2
+
+
+MODULE = """
+class Example:
+    def __init__(self, text):
+        self.input = {}
+
+class Examples(list):
+    def __getitem__(self, index):
+        return Example(super().__getitem__(index))
+"""
+
+
+def test_an_edit_to_a_constructor_is_noticed_even_if_it_changes_one_example(cached, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    texts = ["aa"] * 41 + ["bb"] + ["aa"] * 958
+    for source, expected in [("text", 2), ("text.replace('bb', 'b')", 1)]:
+        (tmp_path / "my_examples.py").write_text(MODULE.format(source))
+        examples = importlib.import_module("my_examples").Examples(texts)
+        assert cached(examples, lambda row: len(row.input))[41] == expected
+        del sys.modules["my_examples"]
+
+
+def test_the_sample_includes_the_longest_example(cached, monkeypatch):
+    sizes = [5] * 41 + [90] + [5] * 958
+    for cap in (100, 50):
+        monkeypatch.setenv("LENGTH_CAP", str(cap))
+        assert max(cached(sizes, lambda size: min(size, int(os.environ["LENGTH_CAP"])))) == min(cap, 90)
+
+
+SCRIPT = """
+import argparse, dataclasses, enum, os, random, torch
+from rankwise.lengths.fingerprint import fingerprint
+
+Kind = enum.Enum("Kind", "SHORT LONG")
+arguments = argparse.Namespace(cap=9, local_rank=int(os.environ["PYTHONHASHSEED"]))
+
+@dataclasses.dataclass
+class Row:
+    text: str
+    kind: Kind
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rows, self.weights = [Row("a b", Kind.LONG)], torch.ones(3)
+        self.stop_words, self.random = set("abcdefgh"), random.Random()
+
+print(fingerprint(Rows(), lambda row: min(arguments.cap, len(row.text)) + (row.text in {"x", "y", "z"})))
+"""
+
+
+@pytest.mark.slow
+def test_the_hash_is_the_same_in_every_run_and_rank_of_a_script():
+    def run(seed):
+        script = "\n" * seed + SCRIPT
+        return subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": str(seed)})
+
+    assert run(1) == run(2)
+
+
+def test_using_a_tokenizer_does_not_change_its_hash():
+    encode = tokenizer()
+    unused = fingerprint(encode)
+    encode("a b c", truncation=True, max_length=2)
+    assert fingerprint(encode) == unused
+    encode.add_tokens(["a b"])
+    assert fingerprint(encode) != unused
 
 
 def test_a_path_as_key_follows_its_files(cached, corpus):
@@ -271,7 +359,7 @@ def call_on_rank(corpus, folder):
     with contextlib.redirect_stdout(io.StringIO()) as shown:
         dataset = Files(corpus, str(folder / "log"))
         lengths = compute_lengths(dataset, slowly, cache=folder / "cache", key=corpus, num_workers=1)
-    return lengths.tolist(), shown.getvalue().count("100/100"), Fingerprint(*with_tokenizer(1)).digest
+    return lengths.tolist(), shown.getvalue().count("100/100"), fingerprint(with_tokenizer(1)).digest
 
 
 @pytest.mark.parametrize("init", [True, False], ids=["in a group", "before the group"])
@@ -279,5 +367,6 @@ def test_ranks_compute_once_and_show_it_once(corpus, tmp_path, init):
     lengths, bars, digests = zip(*run_ranks(call_on_rank, 3, corpus, tmp_path, init=init), strict=True)
     assert lengths == (WORDS,) * 3
     assert bars == (1, 0, 0)
-    assert (tmp_path / "log").read_text().split().count("1") == 1  # example 1 is not spot-checked
-    assert set(digests) == {Fingerprint(*with_tokenizer(1)).digest}
+    reads = collections.Counter((tmp_path / "log").read_text().split())
+    assert list(reads.values()).count(1) > 60  # all but the sample, which every rank measures
+    assert set(digests) == {fingerprint(with_tokenizer(1)).digest}

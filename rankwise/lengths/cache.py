@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from rankwise.lengths.fingerprint import Fingerprint, file_stamp
+from rankwise.lengths.fingerprint import file_stamp, fingerprint
+from rankwise.lengths.reads import reads_files
 from rankwise.lengths.workers import default_workers, join_chunks, measure
 from rankwise.progress import Bar, is_rank_zero
 
 Key = str | int | os.PathLike[str]
 Report = Callable[[int], None]
 
-_SPOT_CHECKS = 32
+_SCATTERED = 28
 _POLL_SECONDS = 0.2
 
 
@@ -29,15 +30,23 @@ def compute_lengths(
     key: Key | Sequence[Key] | None = None,
     num_workers: int | None = None,
 ) -> np.ndarray:
-    """Return `length(dataset[i])` for every i, of shape (n,), or (n, 2) if `length` returns pairs.
+    """Return `length(dataset[i])` for every example, in the dataset's order.
 
-    With a `cache` folder, one process measures while the others wait and then read its result, as later
-    runs do. A result is reused only while the data, the code and the tokenizer that gave it are the same.
-    Where the dataset or `length` reads something else, such as files, caching needs a `key` that changes
-    with it: a string, or a `Path` whose files' sizes and times then count, or a list of these.
+    Any ranks may call this, before or after the process group exists: it uses no collective. Only global rank 0
+    shows progress.
 
-    Any ranks may call this, before or after the process group exists: it uses no collective. Only global
-    rank 0 shows progress. `num_workers` defaults to the free cores; 0 measures in this process.
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`.
+        length: A function from an example to a number, or to a pair for a result of shape (n, 2).
+        cache: A folder for results. One process measures while the others wait and then read its result, as
+            later runs do. A result is reused while the hash of `dataset`, `length` and `key` is the same, and a
+            sample of the examples, measured again on every call, still has the same lengths.
+        key: Stands for what the hash cannot see, such as the files that examples are read from. It is a `Path`,
+            whose files' sizes and times then count, or a string that you change, or a list of these.
+        num_workers: Processes that measure. The default is one for each free core; 0 measures in this process.
+
+    Example:
+        lengths = compute_lengths(dataset, lambda row: len(row["input_ids"]), cache="lengths-cache")
     """
     count = _count(dataset)
     if not callable(length):
@@ -54,43 +63,59 @@ def compute_lengths(
                 report(done)
         return join_chunks(chunks)
 
-    def still_holds(lengths: np.ndarray) -> bool:
-        """Catch most changes that the key missed, by measuring a few examples again."""
-        if not fingerprint.unseen:
-            return True
-        indices = np.unique(np.linspace(0, count - 1, _SPOT_CHECKS).astype(int)).tolist()
-        fresh = join_chunks(list(measure(dataset, length, indices, min(num_workers, 1))))
-        return np.array_equal(fresh, lengths[indices])
-
     if cache is None:
         with _progress(count) as show:
             return measure_all(show)
 
     folder = Path(cache).expanduser()
-    fingerprint = Fingerprint(count, _stamps(key, folder), dataset, length)
-    if fingerprint.unseen and key is None:
-        raise ValueError(
-            f"The dataset or `length` uses {', '.join(list(fingerprint.unseen)[:5])}, so the lengths could "
-            "change unnoticed and the cache go stale. Pass a key that changes with what they read, such as "
-            "key=Path('data/train') or key='corpus-v2', or pass cache=None."
-        )
-    entry = _Entry(folder, fingerprint.digest)
+    digest, unhashed = fingerprint(count, _stamps(key, folder), length, dataset)
+    if unhashed and key is None:
+        raise _needs_key(f"holds {', '.join(unhashed[:5])}, which cannot be hashed")
+    entry = _Entry(folder, digest)
+    sample_workers = min(num_workers, 1)
+
+    def sample_agrees(lengths: np.ndarray) -> bool:
+        indices = _sample(lengths)
+        fresh = join_chunks(list(measure(dataset, length, indices, sample_workers)))
+        return np.array_equal(fresh, lengths[indices])
+
     with _progress(count) as show:
         while True:
             version = entry.version()
-            if (lengths := entry.load(count)) is not None and still_holds(lengths):
+            if (lengths := entry.load(count)) is not None and sample_agrees(lengths):
                 return lengths
             with entry.locked(show):
                 if entry.version() != version:
                     continue  # another process wrote it meanwhile
+                if key is None and reads_files(dataset, length, _spread(count), sample_workers):
+                    raise _needs_key("reads from files")
                 lengths = measure_all(show, entry.publish_progress)
-                if not still_holds(lengths):
+                if not sample_agrees(lengths):
                     raise ValueError(
                         "`length` gave different results for the same example, so no cached result would "
                         "hold. Measure without random augmentation, or return the longest it can give."
                     )
                 entry.save(lengths)
                 return lengths
+
+
+def _needs_key(reason: str) -> ValueError:
+    return ValueError(
+        f"The dataset or `length` {reason}, so the lengths could change unnoticed and the cache go stale. Pass a "
+        "key that changes with the data, such as key=Path('data/train') or key='corpus-v2', or pass cache=None."
+    )
+
+
+def _spread(count: int) -> list[int]:
+    """Return the same scattered indices on every rank. Even steps could miss one of two interleaved sources."""
+    return np.random.default_rng(0).choice(count, min(count, _SCATTERED), replace=False).tolist()
+
+
+def _sample(lengths: np.ndarray) -> list[int]:
+    """Choose examples to measure again. A new cap or minimum changes only the longest or the shortest ones."""
+    count = len(lengths)
+    sides = lengths.reshape(count, -1)
+    return sorted({0, count - 1, *_spread(count), *sides.argmin(axis=0).tolist(), *sides.argmax(axis=0).tolist()})
 
 
 def _count(dataset: Any) -> int:
@@ -118,7 +143,8 @@ def _stamps(key: Key | Sequence[Key] | None, cache: Path) -> object:
         if Path(parent) == cache:
             names = [name for name in names if not name.startswith(_Entry.PREFIX)]
         if names:
-            digests.append(Fingerprint([file_stamp(os.path.join(parent, name)) for name in sorted(names)]).digest)
+            stamps = [file_stamp(os.path.join(parent, name)) for name in sorted(names)]
+            digests.append(fingerprint(stamps).digest)
     return sorted(digests)
 
 

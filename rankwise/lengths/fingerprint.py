@@ -1,239 +1,54 @@
-"""A digest of all that a dataset and a length function can reach, and a list of what it cannot vouch for.
+"""A hash of a dataset and a length function that is the same in every process.
 
-Trust is by allow-list. The user's own code is read: its bytecode, and the globals, closures and attributes
-that it names. Library objects count only if the library is known to compute from memory alone.
+cloudpickle finds what they hold and refer to, and SHA-256 hashes its output. The code here only leaves out what
+differs from one process to the next: addresses, the order of sets, line numbers and the trainer's state.
 """
 
-import dataclasses
-import dis
 import hashlib
+import json
 import marshal
 import os
 import re
 import sys
 import sysconfig
 import types
-from pathlib import PurePath
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import torch
 
-_SELF_CONTAINED = re.compile(
-    r"(builtins|_?abc|_?collections|copyreg|dataclasses|enum|_?functools|itertools|json|math|_?operator|re"
-    r"|string|types|typing|unicodedata|numpy|pandas|pyarrow\.lib|torch|_?regex|sentencepiece|tiktoken"
-    r"|tokenizers|datasets\.features|transformers\.(.+\.)?tokenization_\w+)(\.|$)"
-)
-# The ways out of memory that those libraries and the builtins offer.
-_REACHES_OUT = re.compile(
-    r"open|open_\w+|input|eval|exec|globals|__import__|hash|load|load_\w+|loadtxt|read_\w+"
-    r"|genfromtxt|fromfile|fromregex|from_file|from_pretrained|memmap|memory_map|OSFile|input_stream|hub"
-    r"|\w*File|HDFStore|DataSource|get_encoding|encoding_for_model|rand|randn|randint|randperm|random"
-)
-_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"}
-_NEVER_RUN = {"__init__", "__post_init__", "__new__", "__del__", "__repr__", "__getstate__", "__setstate__"}
-_PLAIN = {type(None), bool, int, float, complex, str, bytes, type(...)}
-_INSTALLED = re.compile(rf"^<frozen|^{re.escape(sysconfig.get_path('stdlib') + os.sep)}|(site|dist)-packages")
 _PIECE = 4096
+_PLAIN = {type(None), bool, int, float, str, bytes}
+INSTALLED = re.compile(rf"^{re.escape(sysconfig.get_path('stdlib') + os.sep)}|(site|dist)-packages")
+# These differ by rank or by run and hold no examples. A method such as `self.length` brings them in through `self`.
+_RUN_STATE = re.compile(
+    r"(lightning\.\w+|pytorch_lightning|lightning_fabric)\.(trainer|fabric|loggers|strategies)\b|accelerate\."
+    r"|transformers\.trainer\.|torch\.(distributed|optim|device|_C\.Generator)\b|logging\.|_thread\.|threading\."
+    r"|random\.|numpy\.random\."
+)
+# Every rank must have the same lengths, so they cannot depend on these attributes.
+_RANK_NAMES = {"rank", "local_rank", "global_rank", "node_rank", "process_index", "local_process_index"}
 
 
-class Fingerprint:
-    """`digest` changes whenever the result could, unless `unseen` names something that it may also read."""
+class Fingerprint(NamedTuple):
+    digest: str
+    unhashed: list[str]  # the kinds of object, such as an open file, that count only by their class
 
-    def __init__(self, *values: object) -> None:
-        self.unseen: dict[str, None] = {}
-        self._hash = hashlib.sha256(sys.version.encode())
-        self._visited: dict[int, tuple[int, object]] = {}  # holds each object, so that its id is not reused
-        self._names: set[str] = set()
-        self._namespaces: list[dict[str, object]] = []
-        try:
-            self._add(values)
-            self._add_named_attributes()
-        except RecursionError:
-            self.unseen["objects that are nested too deeply"] = None
-        self.digest = self._hash.hexdigest()[:32]
 
-    def _feed(self, *plain: Any) -> None:
-        self._hash.update(marshal.dumps(plain, 2))  # version 2 does not depend on which objects are shared
-
-    def _add(self, value: Any) -> None:
-        kind = type(value)
-        if kind in _PLAIN:
-            return self._feed(value)
-        if kind not in (list, tuple, dict) or len(value) > _PIECE:
-            if id(value) in self._visited:
-                return self._feed("again", self._visited[id(value)][0])
-            self._visited[id(value)] = (len(self._visited), value)
-        if kind in (list, tuple, dict, set, frozenset):
-            self._add_container(value)
-        elif kind is types.CodeType:
-            self._add_code(value)
-        elif kind is types.FunctionType:
-            self._add_function(value)
-        elif kind is types.MethodType:
-            self._add((value.__func__, value.__self__))
-        elif kind in (staticmethod, classmethod, property):
-            self._add(value.fget if kind is property else value.__func__)
-        elif isinstance(value, types.ModuleType):
-            self._add_module(value)
-        elif isinstance(value, type):
-            self._add_class(value)
-        elif isinstance(value, (np.ndarray, torch.Tensor)):
-            self._add_array(value)
-        elif kind is _if_imported("datasets", "Dataset"):
-            self._add_arrow_dataset(value)
-        elif kind is _if_imported("datasets", "Column"):
-            self._add((value.column_name, value.source))
-        elif kind is _if_imported("pandas", "DataFrame"):
-            self._add(list(value.items()))
-        elif kind is _if_imported("pandas", "Series"):
-            self._add((value.index.to_numpy(), value.to_numpy()))
-        else:
-            self._add_instance(value)
-
-    def _add_container(self, value: Any) -> None:
-        self._feed(type(value).__name__, len(value))
-        if isinstance(value, dict):
-            value = [*value, *value.values()]
-        elif isinstance(value, (set, frozenset)):
-            value = sorted(value, key=repr)  # the order of a set of strings differs between processes
-        for start in range(0, len(value), _PIECE):
-            piece = value[start : start + _PIECE]
-            if _PLAIN.issuperset(map(type, piece)):
-                self._feed(piece)
-            else:
-                for item in piece:
-                    self._add(item)
-
-    def _add_array(self, value: Any) -> None:
-        self._feed(str(value.dtype), tuple(value.shape))
-        if isinstance(value, np.memmap):  # may be far larger than memory
-            self.unseen["a numpy.memmap"] = None
-            self._feed(file_stamp(value.filename) if value.filename else None)
-        elif isinstance(value, torch.Tensor):
-            parts = value.unbind() if value.is_nested else [value.to_dense()]
-            for part in parts:
-                self._feed(tuple(part.shape))
-                packed = torch.empty(part.numel(), dtype=part.dtype).copy_(part.detach().reshape(-1))
-                self._hash.update(packed.view(torch.uint8).numpy().data)
-        elif value.dtype.kind in "biufcSUmM" and type(value) is np.ndarray:
-            self._hash.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-        else:
-            self._add(value.tolist())
-
-    def _add_arrow_dataset(self, dataset: Any) -> None:
-        self._add((dataset.format, repr(dataset.features)))
-        if re.search(r"\b(Audio|Image|Video|Pdf|Nifti)\(", repr(dataset.features)):
-            self.unseen["media files that a datasets.Dataset points to"] = None
-        if dataset.cache_files:
-            self._feed(dataset._fingerprint, [file_stamp(one["filename"]) for one in dataset.cache_files])
-            return
-        # In memory, a map that read a changed file keeps its fingerprint, so the rows themselves count.
-        for table in dataset.with_format("arrow").iter(_PIECE):
-            for batch in table.to_batches():
-                self._hash.update(batch.serialize())
-
-    def _add_code(self, code: types.CodeType) -> None:
-        self._feed(code.co_code, code.co_names, code.co_varnames, getattr(code, "co_exceptiontable", None))
-        self._add(code.co_consts)
-        self._names.update(code.co_names)
-        self.unseen.update(dict.fromkeys(filter(_REACHES_OUT.fullmatch, code.co_names)))
-        for step in dis.get_instructions(code):
-            if step.opname == "IMPORT_NAME":
-                self.unseen[f"import {step.argval}"] = None
-
-    def _add_function(self, function: types.FunctionType) -> None:
-        if _INSTALLED.search(function.__code__.co_filename):
-            self._add_library_name(function.__globals__.get("__name__", ""), function.__name__)
-        else:
-            self._add((function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)))
-            scope = function.__globals__
-            self._add({name: scope[name] for name in _globals_read(function.__code__) if name in scope})
-        for cell in function.__closure__ or ():
+def fingerprint(*values: object) -> Fingerprint:
+    """Hash `values` with the code of the user's own functions and classes, and the versions of libraries."""
+    pickled = hashlib.sha256(sys.version.encode())
+    with ExitStack() as registrations:
+        pickler = _StablePickler(pickled, registrations)
+        for value in values:
             try:
-                contents = cell.cell_contents
-            except ValueError:  # not assigned yet
-                continue
-            self._add(contents)
-
-    def _add_library_name(self, module: str, name: str) -> None:
-        package = sys.modules.get(module.partition(".")[0])
-        self._feed(module, name, str(getattr(package, "__version__", "")))
-        if not _SELF_CONTAINED.match(module) or _REACHES_OUT.fullmatch(name) or "random" in module:
-            self.unseen[f"{module}.{name}".rstrip(".")] = None
-
-    def _add_module(self, module: types.ModuleType) -> None:
-        if _is_library(module.__name__):
-            self._add_library_name(module.__name__, "")
-        else:
-            self._namespaces.append(dict(vars(module)))
-
-    def _add_class(self, kind: type) -> None:
-        if _is_library(kind.__module__):
-            return self._add_library_name(kind.__module__, kind.__name__)
-        self._feed(kind.__qualname__)
-        for base in kind.__mro__:
-            if _is_library(base.__module__) and _SELF_CONTAINED.match(base.__module__):
-                self._add(base)
-                continue
-            members = dict(vars(base))
-            self._namespaces.append(members)
-            # Python calls these without the code naming them.
-            special = {name for name in members if name.startswith("__") and name not in _NEVER_RUN}
-            if _is_library(base.__module__):
-                special.discard("__str__")  # every LightningDataModule inherits one
-            self._add({name: members[name] for name in sorted(special) if _is_function(members[name])})
-
-    def _add_instance(self, value: Any) -> None:
-        kind = type(value)
-        if kind in (types.MemberDescriptorType, types.GetSetDescriptorType):
-            return None
-        self._add(kind)
-        self._names.add(kind.__name__)
-        if isinstance(value, PurePath):
-            return self._feed(str(value))
-        if isinstance(value, types.BuiltinFunctionType):
-            self._add_library_name(value.__module__ or "builtins", value.__name__)
-            return self._add(value.__self__)
-        state = _attributes(value)
-        libraries = [base for base in kind.__mro__ if _is_library(base.__module__)]
-        known = [base for base in libraries if _SELF_CONTAINED.match(base.__module__)]
-        stateless = (object, torch.utils.data.Dataset, *torch.utils.data.Dataset.__bases__)
-        if not dataclasses.is_dataclass(kind) and all(one in stateless or one.__module__ == "abc" for one in known):
-            # Only what the code names, or `self.tokenizer` would bring in the trainer and its rank.
-            if kind in libraries:
-                self._add({name: one for name, one in state.items() if type(one) in _PLAIN})
-            return self._namespaces.append(state)
-        if not kind.__module__.startswith(("sentencepiece", "tiktoken")):  # only their pickles show the model
-            self._add(state)  # pickling may leave out what matters, such as a tokenizer's model
-        self._names.update(name for base in known for name in vars(base) if not name.startswith("__"))
-        if kind not in libraries and all(base in stateless for base in known):
-            return None
-        try:
-            recipe = value.__reduce_ex__(4) if not isinstance(value, re.Pattern) else (value.pattern, value.flags)
-        except Exception:  # each library has its own way to refuse
-            self.unseen[f"a {kind.__name__} object"] = None
-        else:
-            self._add(
-                recipe if isinstance(recipe, str) else [*recipe[1:3], *(list(part or ()) for part in recipe[3:5])]
-            )
-            self._add(recipe[0])
-
-    def _add_named_attributes(self) -> None:
-        """Add the attributes that the code names, until that brings in no more code."""
-        progress = True
-        while progress:
-            progress = False
-            for index, namespace in enumerate(self._namespaces):  # grows as it is read
-                names = set(namespace)
-                if self._names & _ANY_ATTRIBUTE:
-                    names = {name for name in names if not name.startswith(("__", "_abc_"))}
-                else:
-                    names &= self._names
-                for name in sorted(names):
-                    self._feed(index, name)
-                    self._add(namespace.pop(name))
-                    progress = True
+                pickler.dump(value)
+            except Exception as error:  # such as objects that are nested too deeply
+                pickler.unhashed.add(f"an object that pickle refuses ({error!r})")
+    digest = hashlib.sha256(pickled.digest() + pickler.plain_values.digest()).hexdigest()[:32]
+    return Fingerprint(digest, sorted(pickler.unhashed))
 
 
 def file_stamp(path: str | os.PathLike[str]) -> tuple[str, int, int]:
@@ -241,34 +56,148 @@ def file_stamp(path: str | os.PathLike[str]) -> tuple[str, int, int]:
     return os.fspath(path), status.st_size, status.st_mtime_ns
 
 
-def _if_imported(module_name: str, name: str) -> object:
-    return getattr(sys.modules.get(module_name), name, None)
+class _StablePickler(cloudpickle.Pickler):
+    """Writes to a hash. The pickle is never loaded, so an object may be replaced by any description of it."""
+
+    def __init__(self, output: "hashlib._Hash", registrations: ExitStack) -> None:
+        super().__init__(types.SimpleNamespace(write=output.update), protocol=5)
+        self._registrations = registrations
+        self.plain_values = hashlib.sha256()
+        self.unhashed: set[str] = set()
+
+    def persistent_id(self, value: Any) -> Any:
+        """Hash numbers, text and flat containers directly: pickle's output depends on which are shared."""
+        kind = type(value)
+        if kind is dict:
+            is_flat = _PLAIN.issuperset(map(type, value)) and _PLAIN.issuperset(map(type, value.values()))
+        else:
+            is_flat = kind in (list, tuple, set, frozenset) and _PLAIN.issuperset(map(type, value))
+        if is_flat and kind is list and len(value) > _PIECE:  # so that no copy of a whole corpus is made
+            return tuple(value[start : start + _PIECE] for start in range(0, len(value), _PIECE))
+        if is_flat or kind is str or kind is bytes:
+            # Version 2 of marshal records no sharing, and sorts sets.
+            self.plain_values.update(marshal.dumps(value, 2))
+            return 0
+        if kind in (set, frozenset):
+            return sorted(value, key=repr)
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is types.FunctionType:
+            return self._reduce_function(value)
+        if value is tuple:  # every description below is built with it
+            return NotImplemented
+        try:
+            description = _describe(value)
+        except Exception:  # such as a tokenizer with a part written in Python
+            description = None
+        if description is None:
+            return self._reduce_instance(value)
+        # As the state, which is written after the object is noted, a description may refer back to the object.
+        return tuple, (), description
+
+    def _reduce_function(self, function: types.FunctionType) -> Any:
+        module = sys.modules.get(function.__module__)
+        registered = cloudpickle.list_registry_pickle_by_value()
+        if module and module.__name__ not in registered and not _is_library(function.__module__):
+            # Otherwise a function that can be imported is pickled by its name, and an edit goes unnoticed.
+            cloudpickle.register_pickle_by_value(module)
+            self._registrations.callback(cloudpickle.unregister_pickle_by_value, module)
+        return super().reducer_override(function)
+
+    def _reduce_instance(self, value: Any) -> Any:
+        kind = type(value)
+        try:
+            recipe = self.dispatch_table[kind](value) if kind in self.dispatch_table else value.__reduce_ex__(5)
+        except Exception:  # each library has its own way to refuse
+            self.unhashed.add(f"a {kind.__name__} object")
+            return tuple, (), (kind, getattr(value, "__dict__", None))
+        if isinstance(recipe, str):  # pickled by name, as a function under functools.cache is
+            return tuple, (), (recipe, getattr(value, "__wrapped__", None))
+        if not _is_library(kind.__module__) and "__getstate__" in vars(kind):  # it may leave out a tokenizer
+            recipe = *recipe[:2], object.__getstate__(value), *recipe[3:]
+        if len(recipe) > 2 and type(recipe[2]) is dict:
+            state = {name: part for name, part in recipe[2].items() if name not in _RANK_NAMES}
+            recipe = *recipe[:2], state, *recipe[3:]
+        return recipe
+
+
+def _describe(value: Any) -> tuple[Any, ...] | None:
+    """Return what counts of an object whose own pickle would be unstable, too large or too little."""
+    kind = type(value)
+    if isinstance(value, type):
+        if _is_library(value.__module__):
+            return value.__module__, value.__qualname__, _version(value.__module__)
+        return value.__qualname__, value.__bases__, _members(value)
+    if isinstance(value, types.ModuleType):
+        return value.__name__, _version(value.__name__) if _is_library(value.__name__) else _members(value)
+    if kind is types.CodeType:  # without its file and lines, so that an edit elsewhere in the script is no change
+        names = value.co_names, value.co_varnames, value.co_freevars
+        return value.co_code, value.co_consts, value.co_exceptiontable, names
+    if kind is types.MethodType:
+        return value.__func__, value.__self__
+    if _RUN_STATE.match(f"{kind.__module__}.{kind.__name__}"):
+        return (kind,)
+    if isinstance(value, np.memmap) and value.filename:  # may be far larger than memory
+        whole = value.base if isinstance(value.base, np.memmap) else value
+        start = value.offset + value.ctypes.data - whole.ctypes.data
+        return file_stamp(value.filename), start, value.shape, value.strides, value.dtype
+    if isinstance(value, torch.nn.Parameter):  # a model's weights are no data, and are random until ranks share them
+        return (tuple(value.shape),)
+    if isinstance(value, torch.Tensor):
+        return _describe_tensor(value)
+    if kind is getattr(sys.modules.get("datasets"), "Dataset", None):
+        return _describe_arrow_dataset(value)
+    if kind.__module__.startswith("transformers.") and hasattr(kind, "backend_tokenizer"):
+        return _describe_tokenizer(value)
+    return None
+
+
+def _describe_tokenizer(tokenizer: Any) -> tuple[Any, ...]:
+    """Leave out what each call sets anew, which differs between a rank that has tokenized and one that has not."""
+    backend = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    settings = {name: part for name, part in vars(tokenizer).items() if part is not tokenizer.backend_tokenizer}
+    return type(tokenizer), backend, settings | {"deprecation_warnings": None}
+
+
+def _describe_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
+    if tensor.is_nested:
+        return tuple(tensor.unbind())
+    packed = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().to_dense().reshape(-1))
+    return str(tensor.dtype), tuple(tensor.shape), hashlib.sha256(packed.view(torch.uint8).numpy().data).digest()
+
+
+def _describe_arrow_dataset(dataset: Any) -> tuple[Any, ...]:
+    form = dataset.format, repr(dataset.features)
+    if dataset.cache_files:
+        return form, dataset._fingerprint, [file_stamp(file["filename"]) for file in dataset.cache_files]
+    # In memory, a map that read a changed file keeps its fingerprint, so the rows themselves count.
+    rows = hashlib.sha256()
+    for table in dataset.with_format("arrow").iter(batch_size=_PIECE):
+        for batch in table.to_batches():
+            rows.update(batch.serialize())
+    return form, rows.digest()
+
+
+def _members(owner: type | types.ModuleType) -> dict[str, Any]:
+    """Return what the user defined, without the entries that Python keeps for itself."""
+    return {
+        name: member
+        for name, member in vars(owner).items()
+        if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc_"))
+    }
 
 
 def _is_library(module_name: str) -> bool:
+    if module_name in ("__main__", "__mp_main__"):
+        return False
     module = sys.modules.get(module_name)
     file = getattr(module, "__file__", None)
-    if file is None:  # built in, unless it is a notebook
-        return module_name != "__main__"
-    return module_name != "__main__" and (bool(_INSTALLED.search(file)) or not file.endswith(".py"))
+    if file is None:
+        return module is not None or module_name.partition(".")[0] in sys.modules
+    return bool(INSTALLED.search(file)) or not file.endswith(".py")
 
 
-def _is_function(value: object) -> bool:
-    return isinstance(value, types.FunctionType) or hasattr(value, "__wrapped__")
-
-
-def _attributes(value: object) -> dict[str, object]:
-    slots = {
-        name: getattr(value, name, None)
-        for base in type(value).__mro__
-        if not _is_library(base.__module__)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    }
-    return {**getattr(value, "__dict__", {}), **slots}
-
-
-def _globals_read(code: types.CodeType) -> list[str]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    inner = [one for one in code.co_consts if isinstance(one, types.CodeType)]
-    return names + [name for one in inner for name in _globals_read(one)]
+def _version(module_name: str) -> str:
+    return str(getattr(sys.modules.get(module_name.partition(".")[0]), "__version__", ""))
