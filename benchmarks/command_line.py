@@ -48,6 +48,7 @@ def main() -> None:
     arguments = parser.parse_args()
     cases = [
         ("Start-up: JSON Lines", ".jsonl", 100, 2),
+        ("Start-up: CSV", ".csv", 100, 2),
         ("JSON Lines", ".jsonl", arguments.rows, 2),
         ("JSON Lines, ten times the text", ".jsonl", arguments.rows, 20),
         ("CSV", ".csv", arguments.rows, 2),

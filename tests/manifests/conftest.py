@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from rankwise.lengths.manifests import blocks, documents
+from rankwise.lengths.manifests import text
 
 
 @pytest.fixture
@@ -16,10 +16,8 @@ def save(tmp_path):
     return write
 
 
-@pytest.fixture(params=[None, 1, 40], ids=["line by line", "blocks of a line", "small blocks"])
+@pytest.fixture(params=[None, 7], ids=["one block", "small blocks"])
 def any_block_size(request, monkeypatch):
-    """Send small files down the paths that large ones take, which must give the same answer."""
+    """Cut small files into blocks as large ones are, which must give the same answer."""
     if request.param:
-        monkeypatch.setattr(blocks, "FIRST_BLOCK", 1)
-        monkeypatch.setattr(blocks, "BLOCK", request.param)
-        monkeypatch.setattr(documents, "_CHUNK", 70)
+        monkeypatch.setattr(text, "BLOCK_SIZE", request.param)

@@ -29,6 +29,9 @@ FORMS = {
     "nested durations too": lines({"features": {"duration": 1}, "duration": value} for value in SECONDS),
     "nested only": lines({"audio": {"duration": value}} for value in SECONDS),
     "mixed cuts": lines(mixed_cut(value) if value > 4 else {"duration": value} for value in SECONDS),
+    "raw tabs and cut emoji": "".join(f'{{"text": "a\tb \\ud83d", "duration": {n}}}\n' for n in SECONDS),
+    "joined files with marks": "".join("\ufeff" + lines([record]) for record in RECORDS),
+    "array with NaN": json.dumps([{"duration": value, "snr": float("nan")} for value in SECONDS]),
     "indented records": lines(RECORDS, indent=2),
     "array": json.dumps(RECORDS),
     "indented array": json.dumps(RECORDS, indent=2),
@@ -69,11 +72,10 @@ def test_two_nested_columns(save):
         ('{"duration": null}', "has no value"),
         ("null", "has no value"),
         ('{"duration": true}', "holds True"),
-        ('{"duration": NaN}', "holds nan"),
+        ('{"duration": NaN}', "has no value"),
         ('{"duration": -2}', "holds -2"),
         ('{"duration": "\\u001b[2J"}', r"holds '\\x1b\[2J'"),
         ('{"duration": 1,, }', "not valid JSON"),
-        ("[" * 5000, "not valid JSON"),
     ],
     ids=lambda value: value[:20],
 )
@@ -90,9 +92,12 @@ def test_a_bad_record_is_an_error_with_its_line(save, line, message):
         (json.dumps(RECORDS)[:-1], "line 1: this is not valid JSON"),
         ("// exported\n" + json.dumps(RECORDS), "line 1: this is not valid JSON"),
         (json.dumps({"train": RECORDS, "valid": RECORDS}), "both 'train' and 'valid'"),
+        ("[" * 5000, "not valid JSON"),
+        ('{"id": [1, 2], "speaker": [3, 4]}', "no column is named like a length"),
+        ('[["a", 1], ["b", 2]]', "no column is named like a length"),
         ("[]", "holds no examples"),
     ],
-    ids=["cut short", "comment", "two splits", "empty"],
+    ids=["cut short", "comment", "two splits", "too deep", "other columns", "pairs", "empty"],
 )
 def test_a_bad_document_names_the_cause(save, text, message):
     with pytest.raises(ManifestError, match=message):

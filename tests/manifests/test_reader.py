@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from rankwise.lengths.manifests import ManifestError, blocks, documents, lines, read_lengths, read_manifest
+from rankwise.lengths.manifests import ManifestError, read_lengths, read_manifest, reader, text
 
 
 def npy(values):
@@ -53,7 +53,7 @@ def test_an_array_of_pairs_keeps_both_sides_unless_one_is_named(save):
         ("a.npy", npy([1, 2])[:-3], "cannot be read as .npy"),
         ("a.npy", npy(np.array([{}])), "cannot be read as .npy"),
         ("a.npy", npy(["a"]), "Save numbers"),
-        ("a.npy", npy([[1, 2, 3]]), "several columns"),
+        ("a.npy", npy([[1, 2, 3]]), "'1', '2', '3'. Name one or two"),
         ("a.parquet", parquet_of(length=[1, 2, None]), "row 3: .* has no value"),
         ("a.parquet", parquet_of(length=[True]), "row 1: .* holds True"),
         ("a.parquet", parquet_of(length=[1, 2])[:-9], "cannot be read as Parquet"),
@@ -99,10 +99,9 @@ def test_progress_adds_up_to_the_size_on_disk(save):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
 def test_a_record_past_the_limit_is_refused(save, monkeypatch, name):
-    monkeypatch.setattr(lines, "MAX_RECORD", 1000)
-    monkeypatch.setattr(documents, "MAX_RECORD", 1000)
+    monkeypatch.setattr(text, "MAX_RECORD", 1000)
     record = {"length": 1, "text": "a" * 1_000_000}
-    with pytest.raises(ManifestError, match="line 1: a record is longer than"):
+    with pytest.raises(ManifestError, match="a record is longer than"):
         read_lengths(save(name, json.dumps(record if name == "a.jsonl" else [record])))
 
 
@@ -113,9 +112,25 @@ def wide_file(name, width):
     return json.dumps(records) if name == "a.json" else "\n".join(map(json.dumps, records))
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "12 " * 100_000, "10,000 fields or more"),
+        ("a.csv", "12," * 100_000, "10,000 fields or more"),
+        ("a.csv.gz", "id,length\n" + ("a,1" + "," * 100_000 + "\n") * 20, "line 2: the row has 100002 fields"),
+        ("a.csv.gz", "id,length\na,1\n" + "\n" * 5_000_000, "unpacks to over 200 times its size"),
+    ],
+    ids=["spaces", "commas", "wide rows", "blank rows"],
+)
+def test_a_file_past_a_limit_is_refused(save, monkeypatch, name, content, message):
+    monkeypatch.setattr(reader, "_ALWAYS_UNPACKED", 4_000_000)
+    with pytest.raises(ManifestError, match=message):
+        read_lengths(save(name, content))
+
+
 @pytest.mark.parametrize("name", ["a.csv", "a.json", "a.jsonl"])
 def test_memory_does_not_grow_with_the_text(save, monkeypatch, name):
-    monkeypatch.setattr(blocks, "BLOCK", 1 << 18)
+    monkeypatch.setattr(text, "BLOCK_SIZE", 1 << 18)
     peaks = []
     for width in (500, 5000):
         path = save(name, wide_file(name, width))

@@ -1,19 +1,15 @@
 """The binary formats: .npy and Parquet."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from tokenize import TokenError
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from rankwise.lengths.manifests.blocks import arrow_columns, flatten, is_list
-from rankwise.lengths.manifests.collector import MAX_LENGTH, Collector, Manifest, are_lengths, bad_length
-from rankwise.lengths.manifests.columns import choose
-from rankwise.lengths.manifests.errors import ManifestError, no_examples
-
-_ROWS = 1 << 16
-_LIST_ROWS = 1 << 9  # token lists are decoded to be counted, so take few at a time
+from rankwise.lengths.manifests.collector import Cells, Collector, Manifest
+from rankwise.lengths.manifests.columns import Selection, choose
+from rankwise.lengths.manifests.errors import ManifestError
 
 
 def read_npy(file: BinaryIO, wanted: Sequence[str]) -> Manifest:
@@ -21,23 +17,16 @@ def read_npy(file: BinaryIO, wanted: Sequence[str]) -> Manifest:
         values = np.lib.format.read_array(file, allow_pickle=False)
     except (ValueError, MemoryError, SyntaxError, TokenError) as error:
         raise ManifestError(f"cannot be read as .npy ({error}). Save an array of numbers again.") from None
-    if values.dtype.kind not in "iuf" or values.ndim not in (1, 2):
+    if values.dtype.kind not in "iuf" or values.ndim not in (1, 2) or not values.size:
         raise ManifestError(f"holds {values.dtype} of shape {values.shape}. Save numbers of shape (n,) or (n, 2).")
-    if not values.size:
-        raise no_examples()
-    values = values.reshape(len(values), -1)
-    names = tuple(str(at + 1) for at in range(values.shape[1]))
+    sides = values.reshape(len(values), -1).T
+    names = tuple(str(number) for number in range(1, min(len(sides), 1000) + 1))
+    selection = Selection(names)
     if wanted or len(names) > 2:
-        names = choose({name: [0] for name in names}, wanted).fields
-        values = values[:, [int(name) - 1 for name in names]]
-    if values.dtype.kind == "f":
-        values = values.astype(np.float64, copy=False)
-    if not are_lengths(values):
-        index, side = np.argwhere(~((values >= 0) & (values < MAX_LENGTH)))[0]
-        raise bad_length(names[side], values[index, side].item(), f"index {index}")
-    if values.dtype.kind != "f" or (values == np.floor(values)).all():
-        values = values.astype(np.int64, copy=False)
-    return Manifest(values[:, 0] if len(names) == 1 else values, names, (None,) * len(names))
+        selection = choose({name: [0] for name in names}, wanted)
+    collector = Collector(selection)
+    collector.add([sides[int(name) - 1] for name in selection.fields], "index {}".format)
+    return collector.finish()
 
 
 def read_parquet(file: BinaryIO, wanted: Sequence[str]) -> Manifest:
@@ -45,37 +34,46 @@ def read_parquet(file: BinaryIO, wanted: Sequence[str]) -> Manifest:
     from pyarrow import parquet
 
     try:
-        return _read_columns(parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False), wanted)
+        reader = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        # The schema stands in for sample values, so that no text is decoded to choose a column.
+        schema = _flatten(pa.Table.from_batches([], reader.schema_arrow)).schema
+        samples = {field.name: [_stand_in(field.type)] for field in schema}
+        collector = Collector(choose(samples, wanted))
+        fields = collector.selection.fields
+        has_lists = any(samples[name] == [[]] for name in fields)
+        batch_size = 512 if has_lists else 65_536  # token lists are decoded to be counted
+        first_row = 1
+        for batch in reader.iter_batches(batch_size, columns=list(set(fields)), use_threads=False):
+            table = _flatten(pa.Table.from_batches([batch]))
+            collector.add([_cells(table[name].chunk(0)) for name in fields], partial(_place, first_row))
+            first_row += len(table)
     except (pa.ArrowException, OSError) as error:
         raise ManifestError(f"cannot be read as Parquet ({error}). Write or download it again.") from None
-
-
-def _read_columns(reader: Any, wanted: Sequence[str]) -> Manifest:
-    import pyarrow as pa
-
-    # The schema stands in for sample values, so that no text is decoded to choose a column.
-    schema = flatten(pa.Table.from_batches([], reader.schema_arrow)).schema
-    samples = {field.name: [_stand_in(field)] for field in schema}
-    collector = Collector(choose(samples, wanted), place="row")
-    fields = collector.selection.fields
-    size = _ROWS if all(samples[name] == [0] for name in fields) else _LIST_ROWS
-    done = 0
-    for batch in reader.iter_batches(size, columns=list(dict.fromkeys(fields)), use_threads=False):
-        table = flatten(pa.Table.from_batches([batch]))
-        columns = None
-        with suppress(ValueError, NotImplementedError):
-            columns = arrow_columns(table, fields)
-        if not collector.extend(columns):
-            rows = zip(*(table[name].to_pylist() for name in fields), strict=True)
-            for row, cells in enumerate(rows, done + 1):
-                collector.add(cells, row)
-        done += len(table)
     return collector.finish()
 
 
-def _stand_in(field: Any) -> object:
-    from pyarrow import types
+def _place(first_row: int, row: int) -> str:
+    return f"row {first_row + row}"
 
-    if types.is_integer(field.type) or types.is_floating(field.type) or types.is_decimal(field.type):
+
+def _flatten(table: Any) -> Any:
+    """Give each nested field a column of its own, under a dotted name."""
+    while (flat := table.flatten()).column_names != table.column_names:
+        table = flat
+    return table
+
+
+def _stand_in(arrow_type: Any) -> object:
+    if str(arrow_type).startswith(("int", "uint", "halffloat", "float", "double", "decimal")):
         return 0
-    return [] if is_list(field.type) else ""
+    return [] if str(arrow_type).startswith(("list", "large_list", "fixed_size_list")) else ""
+
+
+def _cells(column: Any) -> Cells:
+    if _stand_in(column.type) == []:
+        column = column.value_lengths()
+    if column.null_count or _stand_in(column.type) != 0:
+        return column.to_pylist()
+    if str(column.type).startswith("decimal"):
+        column = column.cast("float64")
+    return np.from_dlpack(column)  # to_numpy() would import pandas

@@ -1,16 +1,20 @@
-"""Cells in, checked lengths out."""
+"""Turn the cells of any format into checked lengths."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankwise.lengths.manifests.columns import Selection, is_duration
-from rankwise.lengths.manifests.errors import ManifestError, no_examples, quote
-from rankwise.lengths.manifests.spelling import parse_number
+from rankwise.lengths.manifests.columns import Selection, is_duration, unit_of
+from rankwise.lengths.manifests.errors import NO_EXAMPLES, ManifestError, quote
+from rankwise.lengths.manifests.numbers import parse_number
 
-MAX_LENGTH = 2**53  # whole numbers stay exact in a float up to here
+Cells = list[Any] | np.ndarray  # one column of some rows
+Locate = Callable[[int], str]  # from an index among those rows to a place such as "line 7"
+
+_MAX_LENGTH = 2**53  # whole numbers stay exact in a float up to here
 _COUNTED_UNITS = {"tokens", "frames", "samples", "milliseconds"}
 _NO_SKIPPING = "Correct or remove the row: skipping it would shift the index of every example after it."
 
@@ -24,132 +28,125 @@ class Manifest(NamedTuple):
     path: str = ""
 
 
-def are_lengths(values: np.ndarray) -> bool:
-    return not values.size or bool(values.min() >= 0 and values.max() < MAX_LENGTH)  # NaN fails both
-
-
-def bad_length(name: str, cell: object, place: str) -> ManifestError:
-    if cell is None or (isinstance(cell, str) and not cell.strip()):
-        return ManifestError(f"column {quote(name)} has no value. {_NO_SKIPPING}", place)
-    return ManifestError(
-        f"column {quote(name)} holds {quote(cell)}, which is not a length (a number, 0 or more). " + _NO_SKIPPING,
-        place,
-    )
-
-
-class _Column:
-    """One field's values. What `1,234` means is settled at the end, from the whole column."""
-
-    def __init__(self, name: str, unit: str | None, usual_mark: str) -> None:
-        self.name, self.unit, self.usual_mark = name, unit, usual_mark
-        self.values = array("d")
-        self.decimals: set[str] = set()
-        self.groupings: set[str] = set()
-        self.doubtful: dict[str, tuple[int, str, array[int]]] = {}  # mark: first line, its text, all indices
-
-    def add(self, cell: Any, line: int) -> bool:
-        kind = type(cell)
-        if kind is str:
-            value = self._from_text(cell, line)
-        elif kind is list:
-            value = len(cell)
-        else:
-            value = cell if kind is int or kind is float else -1
-        if not 0 <= value < MAX_LENGTH:
-            return False
-        self.values.append(value)
-        return True
-
-    def _from_text(self, text: str, line: int) -> float:
-        if text.isdecimal():
-            return float(text)
-        if (number := parse_number(text)) is None:
-            return -1
-        if number.doubtful:
-            if number.doubtful not in self.doubtful:
-                self.doubtful[number.doubtful] = (line, text, array("q"))
-            self.doubtful[number.doubtful][2].append(len(self.values))
-        if number.decimal:
-            self.decimals.add(number.decimal)
-        if number.grouping:
-            self.groupings.add(number.grouping)
-        return number.value
-
-    def sure_mark(self) -> str | None:
-        """The decimal mark that further cells can be read with, or None if it is still open."""
-        if len(self.decimals) == 1:
-            return next(iter(self.decimals))
-        is_open = self.decimals or self.groupings or self.unit in _COUNTED_UNITS
-        return "." if self.usual_mark == "." and not is_open else None
-
-    def finish(self, place: str) -> np.ndarray:
-        values = np.frombuffer(self.values)
-        for mark, (line, text, indices) in self.doubtful.items():
-            parts_thousands = self._parts_thousands(mark, values[indices])
-            if parts_thousands is None:
-                raise ManifestError(
-                    f"{quote(text)} in column {quote(self.name)} could be {text.replace(mark, '').strip()} "
-                    f"or {text.replace(mark, '.').strip()}, and no other row tells which. Save the numbers "
-                    "without thousands separators, and decimals with other than three digits.",
-                    f"{place} {line}",
-                )
-            if parts_thousands:
-                values[indices] = np.rint(values[indices] * 1000)
-        return values
-
-    def _parts_thousands(self, mark: str, as_decimals: np.ndarray) -> bool | None:
-        if (mark in self.decimals) != (mark in self.groupings):
-            return mark in self.groupings
-        if self.decimals:
-            return None
-        if self.unit in _COUNTED_UNITS:
-            if not (as_decimals % 1).any():  # 512.000 may be a count that was printed as a float
-                return False if mark == self.usual_mark else None
-            return None if self.unit == "milliseconds" and mark == self.usual_mark else True
-        if self.unit == "seconds" or mark == self.usual_mark or (mark == "." and is_duration(self.name)):
-            return False
-        return None
-
-
 class Collector:
-    """Gathers the selected fields row by row or a block at a time, in 8 bytes a value."""
+    """Gathers the selected fields some rows at a time, in 8 bytes a value."""
 
-    def __init__(self, selection: Selection, usual_mark: str = ".", place: str = "line") -> None:
-        self.selection, self._place = selection, place
-        self.columns = [_Column(name, selection.unit(name), usual_mark) for name in selection.fields]
+    def __init__(self, selection: Selection, *, usual_mark: str = ".") -> None:
+        self.selection = selection
+        self._columns = [_Column(name, selection.unit or unit_of(name), usual_mark) for name in selection.fields]
 
-    def add(self, cells: Sequence[object], line: int) -> None:
-        """Take one row, or raise with its line."""
-        for column, cell in zip(self.columns, cells, strict=True):
-            if not column.add(cell, line):
-                raise bad_length(column.name, cell, f"{self._place} {line}")
-        if self.selection.span and self.columns[1].values[-1] < self.columns[0].values[-1]:
-            raise ManifestError(
-                f"the end, {quote(cells[1])}, is before the start, {quote(cells[0])}. {_NO_SKIPPING}",
-                f"{self._place} {line}",
-            )
+    @property
+    def decimal_mark(self) -> str:
+        """The mark that further cells can be read with, or "" while only whole numbers are certain."""
+        marks = {column.decimal_mark for column in self._columns}
+        return marks.pop() if len(marks) == 1 else ""
 
-    def extend(self, block: Sequence[np.ndarray] | None) -> bool:
-        """Take a block's columns if all is well; otherwise take nothing, so that `add` finds the line."""
-        if block is None or not all(map(are_lengths, block)):
-            return False
-        if self.selection.span and (block[1] < block[0]).any():
-            return False
-        for column, values in zip(self.columns, block, strict=True):
-            column.values.frombytes(values.astype(np.float64, copy=False).tobytes())
-        return True
+    def add(self, cells_by_field: Sequence[Cells], locate: Locate) -> None:
+        """Take some rows, or raise with the place of the first that holds no length."""
+        values = [column.add(cells, locate) for column, cells in zip(self._columns, cells_by_field, strict=True)]
+        if self.selection.span and (backwards := values[1] < values[0]).any():
+            row = int(backwards.argmax())
+            problem = f"the end, {values[1][row]:g}, is before the start, {values[0][row]:g}."
+            raise ManifestError(f"{problem} {_NO_SKIPPING}", locate(row))
 
     def finish(self) -> Manifest:
-        if not self.columns[0].values:
-            raise no_examples()
-        sides = [column.finish(self._place) for column in self.columns]
+        sides = [column.finish() for column in self._columns]
+        if not len(sides[0]):
+            raise ManifestError(NO_EXAMPLES)
         if self.selection.span:
             sides = [np.round(sides[1] - sides[0], 9)]  # 0.3 - 0.1 is to read as 0.2
         whole = [bool((side == np.floor(side)).all()) for side in sides]
         # A bare "duration" is in seconds in every toolkit; in whole numbers it may be milliseconds or frames.
         units = tuple(
             column.unit or ("seconds" if is_duration(column.name) and not is_whole else None)
-            for column, is_whole in zip(self.columns, whole, strict=False)
+            for column, is_whole in zip(self._columns, whole, strict=False)
         )
         lengths = sides[0] if len(sides) == 1 else np.stack(sides, axis=1)
         return Manifest(lengths.astype(np.int64) if all(whole) else lengths, self.selection.labels, units)
+
+
+class _Column:
+    """One field's values. What `1,234` means is settled at the end, from the whole column."""
+
+    def __init__(self, name: str, unit: str | None, usual_mark: str) -> None:
+        self.name, self.unit, self._usual_mark = name, unit, usual_mark
+        self._values = array("d")
+        self._decimal_marks: set[str] = set()
+        self._thousands_marks: set[str] = set()
+        self._ambiguous: dict[str, tuple[str, str, array[int]]] = {}  # by mark: first place, its text, all rows
+
+    @property
+    def decimal_mark(self) -> str:
+        if len(self._decimal_marks) == 1:
+            return next(iter(self._decimal_marks))
+        is_open = self._decimal_marks or self._thousands_marks or self.unit in _COUNTED_UNITS or not self._values
+        return "." if self._usual_mark == "." and not is_open else ""
+
+    def add(self, cells: Cells, locate: Locate) -> np.ndarray:
+        values = self._as_plain_numbers(cells)
+        if values is None:
+            values = np.array([self._parse(cell, row, locate) for row, cell in enumerate(cells)], dtype=float)
+        valid = (values >= 0) & (values < _MAX_LENGTH)
+        if not valid.all():
+            row = int(valid.argmin())
+            cell = cells[row].item() if isinstance(cells, np.ndarray) else cells[row]
+            problem = f"holds {quote(cell)}, which is not a length (a number, 0 or more)"
+            if cell is None or not str(cell).strip():
+                problem = "has no value"
+            raise ManifestError(f"column {quote(self.name)} {problem}. {_NO_SKIPPING}", locate(row))
+        self._values.frombytes(values.tobytes())
+        return values
+
+    def _as_plain_numbers(self, cells: Cells) -> np.ndarray | None:
+        """Convert all the cells at once, unless one of them needs a closer look."""
+        with suppress(ValueError, TypeError, OverflowError):
+            if isinstance(cells, np.ndarray) or {int, float}.issuperset(map(type, cells)):
+                return np.asarray(cells, dtype=float)
+            text = "".join(cells)
+            if "_" not in text and ("." not in text or self.decimal_mark == "."):
+                return np.fromiter(map(float, cells), dtype=float, count=len(cells))
+        return None
+
+    def _parse(self, cell: Any, row: int, locate: Locate) -> float:
+        if isinstance(cell, list):
+            return len(cell)
+        number = parse_number(cell) if isinstance(cell, str) else None
+        if number is None:
+            return cell if type(cell) in (int, float) and abs(cell) < _MAX_LENGTH else np.nan
+        if mark := number.ambiguous_mark:
+            if mark not in self._ambiguous:
+                self._ambiguous[mark] = (locate(row), cell.strip(), array("q"))
+            self._ambiguous[mark][2].append(len(self._values) + row)
+        self._decimal_marks.update(number.decimal_mark)
+        self._thousands_marks.update(number.thousands_mark)
+        return number.value
+
+    def finish(self) -> np.ndarray:
+        values = np.frombuffer(self._values)
+        for mark, (place, text, rows) in self._ambiguous.items():
+            marks_thousands = self._marks_thousands(mark, values[rows])
+            if marks_thousands is None:
+                raise ManifestError(
+                    f"{quote(text)} in column {quote(self.name)} could be {text.replace(mark, '')} or "
+                    f"{text.replace(mark, '.')}, and no other row tells which. Save the numbers "
+                    "without thousands separators, and decimals with other than three digits.",
+                    place,
+                )
+            if marks_thousands:
+                values[rows] = np.rint(values[rows] * 1000)
+        return values
+
+    def _marks_thousands(self, mark: str, as_decimals: np.ndarray) -> bool | None:
+        """Go by the other values, then by the unit and the file's usual mark. None if these leave it open."""
+        if (mark in self._decimal_marks) != (mark in self._thousands_marks):
+            return mark in self._thousands_marks
+        if self._decimal_marks:
+            return None
+        is_usual = mark == self._usual_mark
+        if self.unit in _COUNTED_UNITS:
+            if not (as_decimals % 1).any():  # 512.000 may be a count that was printed as a float
+                return False if is_usual else None
+            return None if self.unit == "milliseconds" and is_usual else True
+        if is_usual or self.unit == "seconds" or (mark == "." and is_duration(self.name)):
+            return False
+        return None

@@ -1,11 +1,11 @@
-"""Which columns hold the lengths, and in what unit."""
+"""Which columns hold the lengths, and in what unit, as far as their names tell."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rankwise.lengths.manifests.errors import ManifestError, quote, quote_all
-from rankwise.lengths.manifests.spelling import is_number
+from rankwise.lengths.manifests.numbers import is_number
 
 Samples = Mapping[str, Sequence[object]]  # each column's first values
 
@@ -16,126 +16,117 @@ _UNITS = {
     "frames": {"frames", "nframes", "frame"},
     "samples": {"samples", "nsamples"},
 }
-_UNIT_WORDS = {word for marks in _UNITS.values() for word in marks}
+_UNIT_WORDS = set().union(*_UNITS.values())
 _DURATIONS = {"duration", "durations", "dur"}
 _LENGTHS = {"length", "lengths", "len", "lens", "seqlen", "seqlens"} | _DURATIONS
 _COUNTERS = {"n", "num", "count", "counts", "number", "total"}
-_WEAK_NAMES = {"n", "size", "sizes", "count", "words", "chars", "characters", "residues"}
+_SIZES = {"n", "size", "sizes", "count", "words", "chars", "characters", "residues"}
 _NOT_LENGTHS = {"start", "begin", "end", "stop", "offset", "id", "ids", "index", "rate", "per", "shift"}
-_SPANS = [("start", "end"), ("start", "stop"), ("begin", "end")]
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """The fields to read: one length, two lengths, or with `span` the start and the end of one."""
 
     fields: tuple[str, ...]
     span: bool = False
-    known_unit: str | None = None  # set where the format tells what the names do not
+    unit: str | None = None  # set where the format tells what the names do not
 
     @property
     def labels(self) -> tuple[str, ...]:
         return (f"{self.fields[1]} - {self.fields[0]}",) if self.span else self.fields
 
-    def unit(self, field: str) -> str | None:
-        named = set(words(field))
-        if "input" in named and "ids" in named:
-            named.add("tokens")
-        return self.known_unit or next((unit for unit, marks in _UNITS.items() if named & marks), None)
-
 
 def words(name: str) -> list[str]:
     """Split a name so that `numTokens`, `Num Tokens` and `num_tokens` compare equal."""
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:200]).casefold())
 
 
 def same_name(first: str, second: str) -> bool:
     return first == second or "".join(words(first)) == "".join(words(second)) != ""
 
 
+def unit_of(name: str) -> str | None:
+    if {"input", "ids"}.issubset(words(name)):
+        return "tokens"
+    return next((unit for unit, spellings in _UNITS.items() if spellings.intersection(words(name))), None)
+
+
 def is_duration(name: str) -> bool:
     return bool(_DURATIONS.intersection(words(name)))
 
 
-def is_plain_name(name: str) -> bool:
-    """Whether the name is about length and nothing else, as `duration (ms)` is."""
+def is_only_about_length(name: str) -> bool:
+    """True for `duration (ms)`, and false for `too few frames`."""
     return set(words(name)) <= _LENGTHS | _COUNTERS | _UNIT_WORDS
 
 
-def names_length(name: str) -> bool:
-    named = set(words(name))
-    units = _UNIT_WORDS & named
-    if not named & _COUNTERS:
-        units -= {"s", "tok", "token", "frame"}
-    return bool(named & _LENGTHS or units) and not named & _NOT_LENGTHS and not name.strip()[:1].isdigit()
-
-
-def is_sought(name: str, wanted: Sequence[str]) -> bool:
+def is_sought(name: str, wanted: Sequence[str] = ()) -> bool:
     """Whether this is a name that the user asked for, or one that a length would have."""
-    return any(same_name(name, one) for one in wanted) or names_length(name)
+    if any(same_name(name, one) for one in wanted):
+        return True
+    parts = set(words(name))
+    units = parts & _UNIT_WORDS
+    if not parts & _COUNTERS:
+        units -= {"s", "tok", "token", "frame"}  # `frame_count` is a length, and `frame` a position
+    return bool(parts & _LENGTHS or units) and not parts & _NOT_LENGTHS and not name.strip()[:1].isdigit()
 
 
 def choose(samples: Samples, wanted: Sequence[str]) -> Selection:
-    """Select the `wanted` columns, or else the one obvious column; never guess between several."""
+    """Select the `wanted` columns, or else the one whose name says that it is the length."""
+    numeric = [name for name, values in samples.items() if any(map(is_number, values))]
+    span = _find_span(numeric)
     if len(wanted) == 1 and not any(same_name(name, wanted[0]) for name in samples):
-        if (span := _span(samples)) and same_name(span.labels[0], wanted[0]):
+        if span and same_name(span.labels[0], wanted[0]):
             return span
         wanted = wanted[0].split(",", 1)
     if wanted:
         return Selection(tuple(_find(samples, name) for name in wanted))
 
-    numeric = [name for name, values in samples.items() if any(map(is_number, values))]
-    lists = [name for name, values in samples.items() if any(isinstance(one, list) for one in values)]
-    named = [name for name in numeric if names_length(name)]
-    # "tokens" may be text, but "length" and "num_tokens" are meant as numbers whatever they hold.
-    meant = [name for name in samples if names_length(name) and (_LENGTHS | _COUNTERS) & set(words(name))]
-    strong = (
-        [name for name in named if "." not in name]  # nested objects have durations of their own
-        or [name for name in meant if "." not in name and name not in lists]
+    lists = [name for name, values in samples.items() if any(isinstance(value, list) for value in values)]
+    named = [name for name in samples if is_sought(name) and name not in lists]
+    top_level = [name for name in named if "." not in name]  # nested objects have durations of their own
+    candidates = (
+        [name for name in top_level if name in numeric]
+        # `tokens` may hold text, but `length` and `num_tokens` are meant as numbers whatever they hold.
+        or [name for name in top_level if (_LENGTHS | _COUNTERS).intersection(words(name))]
         or [name for name in lists if same_name(name, "input_ids") or same_name(name, "tokens")]
     )
-    if not strong and (span := _span(samples)):
+    if span and not candidates:
         return span
-    candidates = (
-        strong
-        or named
-        or [name for name in numeric if _WEAK_NAMES.intersection(words(name))]
-        or [name for name in numeric if name.isdecimal()]
-    )
+    candidates = candidates or [name for name in named if name in numeric]
+    candidates = candidates or [name for name in numeric if _SIZES.intersection(words(name))]
     if len(candidates) == 1:
         return Selection((candidates[0],))
-    if candidates:
+
+    usable = candidates or numeric + lists
+    if not usable:
         raise ManifestError(
-            f"several columns could be the length: {quote_all(candidates)}. {_how_to_name(candidates[0])}"
+            f"no column holds numbers; the columns are {quote_all(samples)}. "
+            "To measure text or audio, use rankwise.compute_lengths and save its result with numpy.save."
         )
-    if usable := numeric + lists:
-        raise ManifestError(
-            f"no column is named like a length; those with numbers or lists are {quote_all(usable)}. "
-            + _how_to_name(usable[0])
-        )
+    problem = "several columns could be the length:"
+    if not candidates:
+        problem = "no column is named like a length, and a number may be a label; those with numbers or lists are"
+    example = quote(usable[0])
     raise ManifestError(
-        f"no column holds numbers; the columns are {quote_all(samples)}. "
-        "To measure text or audio, use rankwise.compute_lengths and save its result with numpy.save."
+        f"{problem} {quote_all(usable)}. Name one or two, as in --column {example} (column={example} in Python)."
     )
-
-
-def _how_to_name(example: str) -> str:
-    return f"Name one or two, as in --column {quote(example)} (column={quote(example)} in Python)."
 
 
 def _find(samples: Samples, wanted: str) -> str:
     matches = [wanted] if wanted in samples else [name for name in samples if same_name(name, wanted)]
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
+    if len(matches) > 1:
         raise ManifestError(f"{quote(wanted)} matches {quote_all(matches)}. Give the exact name.")
-    raise ManifestError(f"there is no column {quote(wanted)}. Name one of {quote_all(samples)}.")
+    if not matches:
+        raise ManifestError(f"there is no column {quote(wanted)}. Name one of {quote_all(samples)}.")
+    return matches[0]
 
 
-def _span(samples: Samples) -> Selection | None:
-    by_words = {tuple(words(name)): name for name, values in samples.items() if any(map(is_number, values))}
-    for key, name in by_words.items():
-        for start, end in _SPANS:
-            if key[:1] == (start,) and (other := by_words.get((end, *key[1:]))):
-                return Selection((name, other), span=True)
+def _find_span(numeric: Sequence[str]) -> Selection | None:
+    """Find two names that differ only as `start_time` and `end_time` do."""
+    by_words = {tuple(words(name)): name for name in numeric}
+    for parts, name in by_words.items():
+        for start, end in [("start", "end"), ("start", "stop"), ("begin", "end")]:
+            if parts[:1] == (start,) and (partner := by_words.get((end, *parts[1:]))):
+                return Selection((name, partner), span=True)
     return None

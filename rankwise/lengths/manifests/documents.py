@@ -1,154 +1,83 @@
-"""A JSON document, read one example at a time so that its text is never all in memory."""
+"""Where the examples are in a JSON document."""
 
-import json
+import mmap
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any, TextIO
+
+from msgspec import Raw, json
 
 from rankwise.lengths.manifests.columns import is_sought
 from rankwise.lengths.manifests.errors import ManifestError, quote, quote_all
-from rankwise.lengths.manifests.lines import MAX_RECORD, too_long
-from rankwise.lengths.manifests.records import DECODER, Record, invalid_json
-from rankwise.lengths.manifests.spelling import is_number
+from rankwise.lengths.manifests.records import JSON_ERRORS, Batch, invalid_json, standard_json
+from rankwise.lengths.manifests.text import BLOCK_SIZE, blocks
 
-_CHUNK = 1 << 18
-_MARGIN = 64  # longer than any number, so that none is decoded cut short
+_BATCH_SIZE = 1024
 _MOST_METADATA = 50  # an object with more members than this is keyed by example
-_BLANK = re.compile(r"\s*")
-_SEQUENCE = re.compile(r'\[|\{\s*"\d+"\s*:')  # pandas writes a column as an object keyed by row
+_SEQUENCE = re.compile(rb'\[|\{\s*"\d+"\s*:')  # pandas writes a column as an object keyed by row
+_RECORDS = re.compile(rb'(\[|\{\s*"\d+"\s*:)\s*\{')
+_NUMBER = re.compile(rb'"?\d')
 
 
-class _Cursor:
-    """A position in a JSON text, with a window of the text after it."""
+def document_batches(text: TextIO, wanted: Sequence[str], *, one_record: bool) -> Iterator[Batch]:
+    """Yield the examples inside one JSON value, or several values that are an example each."""
+    # The parser needs the whole text. In a mapped file it takes no memory that the system cannot take back.
+    with tempfile.TemporaryFile() as copy:
+        copy.writelines(map(standard_json, blocks(text, ending=",")))
+        copy.flush()
+        document = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+    try:
+        records: Sequence[Any] = json.Decoder(Raw).decode_lines(document)
+    except JSON_ERRORS as error:
+        offset = re.search(r"\(byte (\d+)\)", str(error))
+        raise invalid_json(error, _line_at(document, int(offset[1]) if offset else len(document) - 1)) from None
+    if len(records) == 1 and not one_record:
+        records = _examples_in(records[0], wanted)
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self._text, self._at, self._counted, self._line = stream, "", 0, 0, 1
+    def locate(first: int, row: int) -> str:
+        start = end = 0
+        for record in records[: first + row + 1]:
+            if (start := document.find(record, end)) < 0:  # it was put together from columns
+                return f"example {first + row + 1}"
+            end = start + len(record)
+        return _line_at(document, start)
 
-    @property
-    def line(self) -> int:
-        self._line += self._text.count("\n", self._counted, self._at)
-        self._counted = self._at
-        return self._line
-
-    def _read_more(self) -> bool:
-        line, waiting = self.line, len(self._text) - self._at
-        if waiting > MAX_RECORD:
-            raise too_long(line)
-        if more := self._stream.read(max(_CHUNK, waiting)):
-            self._text, self._at, self._counted = self._text[self._at :] + more, 0, 0
-        return bool(more)
-
-    def peek(self) -> str:
-        """Move past white space and return the next character, or "" at the end."""
-        while True:
-            self._at = _BLANK.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at + _MARGIN < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def at_sequence(self) -> bool:
-        return bool(self.peek() and _SEQUENCE.match(self._text, self._at))
-
-    def value(self) -> Record:
-        self.peek()
-        while True:
-            try:
-                line = self.line
-                value, self._at = DECODER.raw_decode(self._text, self._at)
-                return line, value
-            except json.JSONDecodeError as error:
-                cut_short = error.pos + _MARGIN > len(self._text) or error.msg.startswith("Unterminated")
-                if not (cut_short and self._read_more()):
-                    raise invalid_json(error, line + self._text.count("\n", self._at, error.pos)) from None
-            except (ValueError, RecursionError) as error:
-                raise invalid_json(error, line) from None
-
-    def _expect(self, marks: str) -> str:
-        mark = self.peek()
-        if not mark or mark not in marks:
-            raise invalid_json(ValueError(f"Expecting {' or '.join(map(repr, marks))}"), self.line)
-        self._at += 1
-        return mark
-
-    def keys(self) -> Iterator[str]:
-        """Step through an object, or an array with "" for keys. The caller reads each value."""
-        closing = "]" if self._expect("[{") == "[" else "}"
-        while self.peek() != closing:
-            key = ""
-            if closing == "}":
-                key = str(self.value()[1])
-                self._expect(":")
-            yield key
-            if self._expect("," + closing) == closing:
-                return
-        self._at += 1
-
-    def items(self) -> Iterator[Record]:
-        return (self.value() for _ in self.keys())
+    for first in range(0, len(records), _BATCH_SIZE):
+        yield Batch(records[first : first + _BATCH_SIZE], partial(locate, first))
 
 
-def value_stream(stream: TextIO) -> Iterator[Record]:
-    """Yield JSON values that follow one another, each on any number of lines."""
-    cursor = _Cursor(stream)
-    while cursor.peek():
-        yield cursor.value()
+def _examples_in(document: Any, wanted: Sequence[str]) -> Sequence[Any]:
+    members = json.decode(document, type=list[Raw] | dict[str, Raw])
+    if isinstance(members, list):
+        return members
+    if len(members) > _MOST_METADATA and not any(map(_SEQUENCE.match, islice(members.values(), _MOST_METADATA))):
+        return list(members.values())
+    wrappers = [key for key, value in members.items() if _RECORDS.match(value)]
+    if len(wrappers) > 1:
+        first, second = map(quote, wrappers[:2])
+        raise ManifestError(f"both {first} and {second} hold records. Save the examples alone in a file.")
+    if wrappers:
+        return _items(members[wrappers[0]])
 
-
-def document_records(stream: TextIO, wanted: Sequence[str]) -> Iterator[Record]:
-    """Yield the examples of an array, of an object keyed by example, or of an object that wraps them."""
-    cursor = _Cursor(stream)
-    yield from cursor.items() if cursor.peek() == "[" else _object_records(cursor, wanted)
-    if cursor.peek():
-        raise ManifestError(
-            "more follows the end of the JSON document. If each line is an example, name the file .jsonl.",
-            f"line {cursor.line}",
-        )
-
-
-def _object_records(cursor: _Cursor, wanted: Sequence[str]) -> Iterator[Record]:
-    members: dict[str, Record] = {}
-    columns: dict[str, list[Record]] = {}
-    wrapper = None
-    keys = cursor.keys()
-    for key in keys:
-        if not cursor.at_sequence():
-            members[key] = cursor.value()
-            if len(members) > _MOST_METADATA and not columns and wrapper is None:
-                yield from members.values()
-                yield from (cursor.value() for _ in keys)
-                return
-            continue
-        items = cursor.items()
-        if (first := next(items, None)) is None:
-            continue
-        if isinstance(first[1], dict):
-            if wrapper is not None:
-                raise ManifestError(
-                    f"both {quote(wrapper)} and {quote(key)} hold records. Save the examples alone in a file."
-                )
-            wrapper = key
-            yield first
-            yield from items
-        elif is_sought(key, wanted) or (not isinstance(first[1], str) and is_number(first[1])):
-            columns[key] = [first, *items]
-        else:
-            for _ in items:
-                pass
-    if wrapper is not None:
-        return
-    if any(is_sought(key, wanted) and is_number(value) for key, (_, value) in members.items()) and not any(
-        is_sought(key, wanted) for key in columns
-    ):
-        yield 1, {key: value for key, (_, value) in members.items()}  # the document is one example
-    elif columns:
-        yield from _rows_of(columns, wanted)
-    else:
-        yield from members.values()
-
-
-def _rows_of(columns: dict[str, list[Record]], wanted: Sequence[str]) -> Iterator[Record]:
-    columns = {key: cells for key, cells in columns.items() if is_sought(key, wanted)} or columns
-    if len({len(cells) for cells in columns.values()}) > 1:
+    sought = {key: value for key, value in members.items() if is_sought(key, wanted)}
+    columns = {key: _items(value) for key, value in sought.items() if _SEQUENCE.match(value)}
+    if len(set(map(len, columns.values()))) > 1:
         raise ManifestError(f"the lists {quote_all(columns)} differ in size. Give each a value an example.")
-    for row in zip(*columns.values(), strict=True):
-        fields: dict[str, Any] = {key: value for key, (_, value) in zip(columns, row, strict=True)}
-        yield row[0][0], fields
+    if columns:
+        return [json.encode(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+    is_one_example = any(map(_NUMBER.match, sought.values()))
+    return [document] if is_one_example else list(members.values())
+
+
+def _items(sequence: Any) -> list[Raw]:
+    items = json.decode(sequence, type=list[Raw] | dict[str, Raw])
+    return items if isinstance(items, list) else list(items.values())
+
+
+def _line_at(document: mmap.mmap, offset: int) -> str:
+    pieces = (document[start : min(start + BLOCK_SIZE, offset)] for start in range(0, offset, BLOCK_SIZE))
+    line = 1 + sum(piece.count(b"\n") for piece in pieces)
+    return f"line {line}"

@@ -1,11 +1,13 @@
 """What a reader raises, and how it quotes the user's text."""
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Collection
+
+NO_EXAMPLES = "holds no examples. Check that the file was written in full."
 
 _QUOTER = reprlib.Repr()
 _QUOTER.maxstring = 60
-_MOST_LISTED = 20
+_QUOTER.maxlist = 20
 
 
 class ManifestError(ValueError):
@@ -13,9 +15,7 @@ class ManifestError(ValueError):
 
     def __init__(self, problem: str, place: str = "") -> None:
         super().__init__(problem)
-        self.problem = problem
-        self.place = place
-        self.path = ""
+        self.problem, self.place, self.path = problem, place, ""
 
     def __str__(self) -> str:
         where = ", ".join(filter(None, [self.path, self.place]))
@@ -27,11 +27,5 @@ def quote(value: object) -> str:
     return _QUOTER.repr(value)
 
 
-def quote_all(values: Iterable[object]) -> str:
-    shown = list(values)
-    more = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
-    return ", ".join(map(quote, shown[:_MOST_LISTED])) + more
-
-
-def no_examples() -> ManifestError:
-    return ManifestError("holds no examples. Check that the file was written in full.")
+def quote_all(values: Collection[object]) -> str:
+    return quote(list(values))[1:-1]

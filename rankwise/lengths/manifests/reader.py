@@ -4,11 +4,8 @@ import gzip
 import io
 import os
 import re
-import shutil
-import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -16,28 +13,38 @@ import numpy as np
 
 from rankwise.lengths.manifests.arrays import read_npy, read_parquet
 from rankwise.lengths.manifests.collector import Manifest
-from rankwise.lengths.manifests.documents import document_records, value_stream
+from rankwise.lengths.manifests.documents import document_batches
 from rankwise.lengths.manifests.errors import ManifestError, quote, quote_all
-from rankwise.lengths.manifests.records import DECODER, read_json_lines, read_records
+from rankwise.lengths.manifests.records import line_batches, read_records
 from rankwise.lengths.manifests.tables import read_table
 
 PathLike = str | os.PathLike[str]
 Column = str | int | Sequence[str | int] | None
 
-_PROBE = 1 << 20
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_START_SIZE = 1 << 20
+_MOST_EXPANSION = 200  # real manifests shrink 5 to 50 times under gzip
+_ALWAYS_UNPACKED = 1 << 27
 _JSON_START = re.compile(r'\s*(\{\s*["\'}]|\[\s*([-\[\]{"]|[\d.]+\s*[,\]]|null|NaN))')
+_JSON_LINES_START = re.compile(r"\s*+\{.*\}[ \t]*\n[\s\ufeff]*\{")
 
 
 def read_lengths(path_or_paths: PathLike | Iterable[PathLike], column: Column = None) -> np.ndarray:
-    """Return one length for each example of the manifests, in file order.
+    """Return one length for each example of the manifests, in file order and in the files' own unit.
 
-    Reads .npy, one number a line, JSON Lines, JSON, CSV, TSV and Parquet, gzipped or not. `column` names
-    one column, or two for a result of shape (n, 2); without it the one obvious column is read. The result
-    is int64 if every length is whole and float64 otherwise, in the file's own unit.
+    Reads JSON Lines, JSON, CSV, TSV, Parquet, .npy and the tables of Kaldi, ESPnet and fairseq, gzipped or not.
+    No example is ever skipped: a missing or unreadable length raises `ManifestError`, a `ValueError`, with the
+    file and line. Any rank may call this on its own.
 
-    No example is ever skipped: a missing or unreadable length raises `ManifestError`, a `ValueError`, with
-    the file and line. Any rank may call this on its own.
+    Args:
+        path_or_paths: A file, or several whose lengths are joined in the order given.
+        column: The column to read, or two for a result of shape (n, 2). Columns with no header are numbered
+            from 1. By default, the one column that is named like a length is read.
+
+    Returns:
+        An array of int64 if every length is whole, and of float64 otherwise.
+
+    Example:
+        lengths = read_lengths("train.jsonl", column="duration")
     """
     paths = [path_or_paths] if isinstance(path_or_paths, (str, os.PathLike)) else path_or_paths
     return join([read_manifest(path, column) for path in paths])
@@ -97,22 +104,28 @@ class _WatchedFile(io.FileIO):
         return count
 
 
+class _BoundedGzip(gzip.GzipFile):
+    """Refuses a small file that would take minutes to unpack."""
+
+    def read1(self, size: int = -1) -> bytes:
+        if self.tell() > max(_ALWAYS_UNPACKED, _MOST_EXPANSION * self.fileobj.tell()):  # type: ignore[union-attr]
+            raise ManifestError(f"unpacks to over {_MOST_EXPANSION} times its size. If that is right, gunzip it first.")
+        return super().read1(size)
+
+
 def _read(raw: BinaryIO, name: str, wanted: Sequence[str]) -> Manifest:
-    with ExitStack() as stack:
-        file: Any = stack.enter_context(gzip.open(raw)) if _starts_with(raw, b"\x1f\x8b") else raw
-        try:
-            if _starts_with(file, b"\x93NUMPY"):
-                return read_npy(file, wanted)
-            if _starts_with(file, b"PAR1\x15") or name.endswith(".parquet"):
-                if file is not raw:  # Parquet is read back and forth, which gzip does by starting over
-                    zipped, file = file, stack.enter_context(tempfile.TemporaryFile())
-                    shutil.copyfileobj(zipped, file)
-                return read_parquet(file, wanted)
-            # Only the numbers matter, so a transcript in another encoding may come out garbled.
-            text = stack.enter_context(io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace"))
+    file: Any = _BoundedGzip(fileobj=raw) if _starts_with(raw, b"\x1f\x8b") else raw
+    try:
+        if _starts_with(file, b"\x93NUMPY"):
+            return read_npy(file, wanted)
+        if _starts_with(file, b"PAR1\x15") or name.endswith(".parquet"):
+            # Parquet is read back and forth, which gzip does by starting over.
+            return read_parquet(file if file is raw else io.BytesIO(b"".join(iter(file.read1, b""))), wanted)
+        # Only the numbers matter, so a transcript in another encoding may come out garbled.
+        with io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace") as text:
             return _read_text(text, name.removesuffix(".gz"), wanted)
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise ManifestError(f"is a damaged gzip file ({error}). Write or download it again.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ManifestError(f"is a damaged gzip file ({error}). Write or download it again.") from None
 
 
 def _starts_with(file: BinaryIO, magic: bytes) -> bool:
@@ -122,24 +135,18 @@ def _starts_with(file: BinaryIO, magic: bytes) -> bool:
 
 
 def _read_text(text: TextIO, name: str, wanted: Sequence[str]) -> Manifest:
-    head = text.read(_PROBE).lstrip()
+    start = text.read(_START_SIZE)
     text.seek(0)
-    if "\0" in head[:100]:
+    if "\0" in start[:100]:
         raise ManifestError(
             "is not UTF-8 text, .npy or Parquet; it may be UTF-16, a workbook or an archive. "
             "Save it as UTF-8 CSV or JSON Lines, gzipped if you like."
         )
-    by_line = name.endswith((".jsonl", ".ndjson"))
-    if not _JSON_START.match(head) and not (name.endswith(_JSON_SUFFIXES) and re.search(r"[{\[]", head)):
-        return read_table(text, name, wanted)
-    try:
-        _, end = DECODER.raw_decode(head)
-    except (ValueError, RecursionError):
-        # Cut off by the probe or invalid: a second record at the margin shows that each line is one.
-        end, by_line = 0, by_line or bool(re.match(r"\{.+\n\s*^\{", head, re.MULTILINE))
-    several = end > 0 and head[end:].lstrip().startswith(("{", "[", "\ufeff"))
-    if (several or by_line) and head.startswith("{") and "\n" in head[:end]:
-        return read_records(value_stream(text), wanted)
-    if several or (by_line and not head.startswith("[")):
-        return read_json_lines(text, wanted)
-    return read_records(document_records(text, wanted), wanted)
+    named_lines = name.endswith((".jsonl", ".ndjson"))
+    named_json = named_lines or name.endswith(".json")
+    if not _JSON_START.match(start) and not (named_json and ("{" in start or "[" in start)):
+        return read_table(text, start, name, wanted)
+    if _JSON_LINES_START.match(start):
+        return read_records(line_batches(text), wanted)
+    one_record = named_lines and start.lstrip().startswith("{")
+    return read_records(document_batches(text, wanted, one_record=one_record), wanted)

@@ -1,4 +1,4 @@
-"""Delimited text: CSV, TSV, Kaldi's tables and one number a line."""
+"""Delimited text: which column holds the lengths, by the header or by a format that has none."""
 
 import re
 from collections.abc import Sequence
@@ -6,108 +6,93 @@ from typing import TextIO
 
 import numpy as np
 
-from rankwise.lengths.manifests.blocks import Columns, read_blocks, table_block
 from rankwise.lengths.manifests.collector import Collector, Manifest
-from rankwise.lengths.manifests.columns import Selection, choose
-from rankwise.lengths.manifests.errors import ManifestError
-from rankwise.lengths.manifests.fields import SPACES, take_row, trimmed
-from rankwise.lengths.manifests.layout import Layout, find_layout
-from rankwise.lengths.manifests.lines import Lines
-from rankwise.lengths.manifests.spelling import is_number, parse_number
+from rankwise.lengths.manifests.columns import Selection, choose, is_sought, unit_of
+from rankwise.lengths.manifests.errors import ManifestError, quote
+from rankwise.lengths.manifests.headers import SPACES, TableHead, read_head
+from rankwise.lengths.manifests.numbers import is_number, parse_number
+from rankwise.lengths.manifests.rows import RowReader
 
-_HEAD = 1 << 18
-_HEAD_LINES = 8
-_KALDI_UNITS = {"utt2dur": "seconds", "reco2dur": "seconds", "utt2num_frames": "frames"}
-_TOTAL = re.compile(r"\b(totals?|sum)\b", re.IGNORECASE)
 _AUDIO_FILE = re.compile(r"\.(wav|flac|mp3|ogg|opus|sph)$", re.IGNORECASE)
+_LABEL_FILE = re.compile(r"(utt|reco|spk)2|label|speaker")
+_SHAPE = re.compile(r"\d+(,[1-9]\d*)+")
+_TOTAL = re.compile(r"\b(totals?|sum)\b", re.IGNORECASE)
 
 
-def read_table(stream: TextIO, file_name: str, wanted: Sequence[str]) -> Manifest:
-    layout = find_layout(_head(stream), wanted)
-    names = _names(layout)
-    samples = {name: [row[at] for row in layout.rows if at < len(row)] for at, name in enumerate(names)}
-    selection = _convention(layout, file_name, wanted) or choose(samples, wanted)
-    positions = [names.index(field) for field in selection.fields]
+def read_table(text: TextIO, start: str, file_name: str, wanted: Sequence[str]) -> Manifest:
+    """Read a table whose text begins with `start`."""
+    head = read_head(start, wanted)
+    names = _names(head)
+    samples = {name: [row[at] for row in head.rows if at < len(row)] for at, name in enumerate(names)}
+    selection = _known_format(head, file_name) if list(wanted) in ([], names[-1:]) else None
+    if selection is None or (wanted and selection.span):
+        selection = choose(samples, wanted)
+    holds_shapes = not head.header and head.width == 2 and _are_shapes(samples["2"], head, file_name)
     # Spreadsheets part fields with semicolons where the comma is the decimal mark.
-    collector = Collector(selection, usual_mark="," if layout.delimiter == ";" else ".")
-    delimiter, width = layout.delimiter, layout.width
-    lines = Lines(stream)
-    for _ in range(layout.skip):
-        lines.take()
+    collector = Collector(selection, usual_mark="," if head.delimiter == ";" else ".")
+    reader = RowReader(head, [names.index(field) for field in selection.fields], collector)
+    reader.read(text, shapes=holds_shapes)
+    manifest = collector.finish()
 
-    def read_queue() -> None:
-        while lines.queue:
-            line = lines.number + 1
-            row = take_row(lines, delimiter)
-            if not row or row == layout.header:  # files joined end to end repeat the header
-                continue
-            if len(row) > width and len(trimmed(row)) > width:
-                raise ManifestError(
-                    f"the row has {len(row)} fields where {width} are expected, so its length cannot be "
-                    "told from its neighbours. Put quotes around a value that holds the separator.",
-                    f"line {line}",
-                )
-            collector.add([row[at] if at < len(row) else None for at in positions], line)
-
-    def read_bulk(block: str) -> Columns:
-        marks = {column.sure_mark() for column in collector.columns}
-        return table_block(block, delimiter, width, positions, marks.pop() if len(marks) == 1 else None)
-
-    return _without_total(read_blocks(lines, collector, read_queue, read_bulk), lines)
-
-
-def _without_total(manifest: Manifest, lines: Lines) -> Manifest:
-    """Drop a last row that is labelled as the total and is one; being last, it shifts no index."""
-    last_line = lines.latest_block.rstrip("\n\t ,;").rpartition("\n")[2]
-    rest, last = manifest.lengths[:-1], manifest.lengths[-1]
-    if len(rest) > 1 and _TOTAL.search(last_line) and np.allclose(last, rest.sum(axis=0), rtol=1e-4):
-        return manifest._replace(lengths=rest)
+    others, last = manifest.lengths[:-1], manifest.lengths[-1]
+    if len(others) > 1 and _TOTAL.search(reader.last_row) and np.allclose(last, others.sum(axis=0), rtol=1e-4):
+        raise ManifestError(
+            f"the last row, {quote(reader.last_row)}, equals the sum of the others, so it could be a total or an "
+            "example. Remove it if it is a total; if not, write the lengths to a file of their own, one a line."
+        )
     return manifest
 
 
-def _head(stream: TextIO) -> str:
-    lines = Lines(stream)
-    head = lines.block(_HEAD)
-    while head.count("\n") < _HEAD_LINES and (more := lines.block(1)):
-        head += more
-    stream.seek(0)
-    return head
-
-
-def _names(layout: Layout) -> list[str]:
+def _names(head: TableHead) -> list[str]:
     """Name the columns uniquely; those of a file with no header are numbered from 1."""
-    if not layout.header:
-        return [str(at + 1) for at in range(layout.width)]
     names: dict[str, None] = {}
-    for at, cell in enumerate(layout.header):
-        name = cell.strip().removeprefix("#").strip() or "unnamed"
-        names[f"{name} ({at + 1})" if name in names else name] = None
+    for number, cell in enumerate(head.header or map(str, range(1, head.width + 1)), start=1):
+        name = cell.removeprefix("#").strip() or "unnamed"
+        names[f"{name} ({number})" if name in names else name] = None
     return list(names)
 
 
-def _convention(layout: Layout, file_name: str, wanted: Sequence[str]) -> Selection | None:
-    """What the toolkits that write no header mean by their columns."""
-    if layout.header or list(wanted) not in ([], ["2"]):
+def _known_format(head: TableHead, file_name: str) -> Selection | None:
+    """What the formats that have no header mean by their columns. Any other unnamed number may be a label."""
+    if head.header:
+        return Selection(("0",)) if head.header == ["", "0"] else None  # a pandas Series
+    if head.width == 1:
+        return Selection(("1",))
+    first_id = head.rows[0][0]
+    last_numbers = [number for row in head.rows if (number := parse_number(row[: head.width][-1]))]
+    has_fractions = any(number.value % 1 for number in last_numbers)
+    if head.width == 4:  # Kaldi's `utterance recording start end`; two whole numbers may be two lengths
+        times = [(parse_number(row[2]), parse_number(row[3])) for row in head.rows if len(row) >= 4]
+        ascending = all(start and end and start.value < end.value for start, end in times)
+        if "segments" in file_name or (head.delimiter == SPACES and ascending and has_fractions):
+            return Selection(("3", "4"), span=True, unit="seconds")
+    if head.width != 2:
         return None
-    if layout.width == 2:
-        for name, unit in _KALDI_UNITS.items():
-            if name in file_name:
-                return Selection(("2",), known_unit=unit)
-        if layout.skip and layout.delimiter == "\t" and _AUDIO_FILE.search(layout.rows[0][0]):
-            counts = not any((number := parse_number(row[-1])) and number.decimal for row in layout.rows)
-            return Selection(("2",), known_unit="samples" if counts else None)  # fairseq
-    if layout.width == 4 and not wanted and ("segments" in file_name or _are_segments(layout)):
-        return Selection(("3", "4"), span=True, known_unit="seconds")
-    return None
+    if re.search("(utt|reco)2(dur|num_)", file_name):
+        return Selection(("2",), unit="seconds" if "2dur" in file_name else unit_of(file_name))
+    if head.lines_above and _AUDIO_FILE.search(first_id):  # fairseq, which has a folder on line 1
+        return Selection(("2",), unit=None if any(number.decimal_mark for number in last_numbers) else "samples")
+    # Kaldi's `id number`. Files with a whole number each are how class labels are listed.
+    has_ids = all(len(row[0].split()) == 1 for row in head.rows) and not is_number(first_id)
+    may_be_labels = not has_fractions and re.search(r"\.[a-z]\w{1,3}$", first_id, re.IGNORECASE)
+    named_as_labels = _LABEL_FILE.search(file_name)
+    is_kaldi_table = head.delimiter in " \t" and has_ids and not may_be_labels and not named_as_labels
+    is_shape_file = head.delimiter in " \t" and ("shape" in file_name or _SHAPE.fullmatch(head.rows[0][-1]))
+    named_as_lengths = is_sought(file_name) and not is_number(first_id)
+    return Selection(("2",)) if is_kaldi_table or is_shape_file or named_as_lengths else None
 
 
-def _are_segments(layout: Layout) -> bool:
-    """Whether the rows are Kaldi's `utterance recording start end`; two whole numbers may be two lengths."""
-    spans = [[parse_number(cell) for cell in row[2:]] for row in layout.rows if len(row) == 4]
-    times = [(start.value, end.value) for start, end in spans if start and end]
-    return (
-        layout.delimiter == SPACES
-        and not is_number(layout.rows[0][0])
-        and all(start < end for start, end in times)
-        and any(end % 1 for _, end in times)
-    )
+def _are_shapes(values: Sequence[str], head: TableHead, file_name: str) -> bool:
+    """Whether `64,80` is ESPnet's shape of an array, whose first size is the length, and not a number."""
+    if head.delimiter not in " \t":
+        return False
+    if "shape" in file_name:
+        return True
+    if "dur" in file_name or not all(map(_SHAPE.fullmatch, values)):
+        return False
+    if len({value.partition(",")[2] for value in values}) > 1:
+        raise ManifestError(
+            f"{quote(values[0])} could be a number or the shape of an array. For shapes, put 'shape' in the "
+            "file's name, as ESPnet does; for numbers, add a header that says 'id length'."
+        )
+    return True
