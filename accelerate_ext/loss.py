@@ -67,7 +67,7 @@ class TokenMeanLoss:
         accumulation = accelerator.gradient_accumulation_steps
         self._weights.begin_batch(batch, origins, accumulation=accumulation, ends_step=accelerator.sync_gradients)
         weighted = loss.view_as(loss)  # a node of its own, so that other uses of `loss` keep their gradient
-        self._weights.weigh(weighted, divided_by=accumulation)
+        self._weights.weigh(weighted, divided_by=backward_divides_by(accelerator))
         accelerator.backward(weighted, **backward_options)
         for loop, (_, step) in zip(loops, origins, strict=True):
             loop.step_loss = self._weights.step_loss
@@ -83,3 +83,10 @@ class TokenMeanLoss:
     def _load_divisor(self, models: Any, folder: str) -> None:
         if self._divisor_file(folder).exists():
             self._weights.divisor = json.loads(self._divisor_file(folder).read_text(encoding="utf-8"))
+
+
+def backward_divides_by(accelerator: Accelerator) -> int:
+    """What `accelerator.backward` divides a loss by. A DeepSpeed engine keeps its first accumulation."""
+    if accelerator.distributed_type == DistributedType.DEEPSPEED:
+        return accelerator.deepspeed_engine_wrapped.engine.gradient_accumulation_steps()
+    return accelerator.gradient_accumulation_steps

@@ -8,6 +8,7 @@ from accelerate.utils import send_to_device
 from accelerate_ext import internals
 from accelerate_ext.gather import gather_for_metrics
 from accelerate_ext.loader import PreparedLoader
+from rankwise.distributed.deepspeed import check_data_parallel
 from rankwise.loading.loader import Batch, Loader
 
 
@@ -34,6 +35,9 @@ def prepare_loader(accelerator: Accelerator, loader: Loader[Batch] | PreparedLoa
         )
     internals.check_private_names(accelerator)
     loader.membership.bind(*(loader.membership.given or dataloader_ranks(accelerator)))
+    plugin = accelerator.state.deepspeed_plugin
+    if plugin is not None and plugin.is_auto("train_micro_batch_size_per_gpu"):
+        plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 1  # it only enters DeepSpeed's own reports
     prepared = PreparedLoader(accelerator, loader)
     if accelerator.device_placement:
         non_blocking = accelerator.dataloader_config.non_blocking
@@ -51,9 +55,12 @@ def dataloader_ranks(accelerator: Accelerator) -> tuple[int, int]:
             f"Under {accelerator.distributed_type.value} the ranks cannot check that they share one plan, so "
             "examples could be lost. Launch with DDP, FSDP or DeepSpeed."
         )
+    config = accelerator.parallelism_config
+    if (plugin := accelerator.state.deepspeed_plugin) is not None:
+        sequence_size = {"sequence_parallel_size": config.sp_size} if config else {}
+        check_data_parallel({**plugin.deepspeed_config, **sequence_size})
     if hasattr(accelerator, "rings"):
         ranks = accelerator.rings.sampler_kwargs
         return ranks["num_replicas"], ranks["rank"]
-    config = accelerator.parallelism_config
     parts = config.non_data_parallel_size if config else 1  # the mesh's innermost dimensions
     return accelerator.num_processes // parts, accelerator.process_index // parts

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import DataLoader
 
-from lightning_ext import internals
+from lightning_ext import deepspeed, internals
 from lightning_ext.accumulation import Accumulation
 from lightning_ext.feed import Feed, batch_origins, feeds_among
 from lightning_ext.fit import Fit
@@ -191,5 +191,6 @@ def _feed_for(trainer: Trainer, iterable: Any, *, training: bool) -> Any:
                 f"{hook} takes dataloader_iter, so which batches it used cannot be known, and resume and metrics "
                 "would be wrong. Have it take `batch`."
             )
+    deepspeed.check_strategy(trainer)
     loader.membership.bind(**trainer.distributed_sampler_kwargs or {})
     return Feed(iterable, loader, epoch=trainer.current_epoch if training else None)

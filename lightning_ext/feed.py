@@ -44,7 +44,8 @@ class Feed:
     def __getattr__(self, name: str) -> Any:
         # `trainer.train_dataloader` is this object, and users look there for the dataset and the loader's state.
         # Without `load_state_dict` Lightning does not take it for a loader that it should resume by itself.
-        if name.startswith("_") or name in ("iterable", "loader", "load_state_dict"):
+        # Its DeepSpeed strategy would ask a `batch_sampler` for a batch size.
+        if name.startswith("_") or name in ("iterable", "loader", "load_state_dict", "batch_sampler"):
             raise AttributeError(name)
         return getattr(self.iterable if hasattr(self.iterable, name) else self.loader, name)
 

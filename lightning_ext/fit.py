@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_ext import internals, resume
+from lightning_ext import deepspeed, internals, resume
 from lightning_ext.accumulation import Accumulation
 from lightning_ext.checkpoint import Entry, read_entry, write_entry
 from lightning_ext.feed import Feed, feeds_among
@@ -111,6 +111,9 @@ class Fit:
             self._settle(trainer, feeds, epoch=trainer.current_epoch)
         if len(internals.train_loaders(trainer)) == 1 and feeds[0].step is not None and feeds[0].step.last:
             internals.mark_last_batch(trainer)  # Lightning cannot see that a stream ends before its limit
+        if (engine := deepspeed.engine_of(trainer)) is not None:
+            # Left alone, it would keep its first accumulation, and carry an epoch's short last step into the next.
+            engine.set_gradient_accumulation_boundary(internals.closes_window(trainer))
         self.recorder.begin_batch(trainer, batch_idx)
         self._throughput.start()
 

@@ -129,7 +129,7 @@ def batch_loaders(trainer: Any, dataloader_idx: int) -> list[Any]:
 
 def closes_window(trainer: Any) -> bool:
     """Whether the optimizer steps on the current batch."""
-    return not trainer.fit_loop._should_accumulate()
+    return not trainer.fit_loop._should_accumulate() or closes_epoch(trainer)
 
 
 def closes_epoch(trainer: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_ext import internals
+from lightning_ext import deepspeed, internals
 from lightning_ext.feed import batch_origins
 from rankwise.training.counts import Count
 from rankwise.training.weights import LossWeights
@@ -62,4 +62,7 @@ class TokenMeanLoss(Callback):
         )
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
-        self.weights.weigh(loss, divided_by=trainer.accumulate_grad_batches, is_divided=True)
+        engine = deepspeed.engine_of(trainer)
+        # Lightning has divided the loss for accumulation, and a DeepSpeed engine is about to do so again.
+        to_be_divided_by = 1 if engine is None else engine.gradient_accumulation_steps()
+        self.weights.weigh(loss, divided_by=to_be_divided_by, was_divided_by=trainer.accumulate_grad_batches)

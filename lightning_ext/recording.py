@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
-from lightning_ext import internals
+from lightning_ext import deepspeed, internals
 from lightning_ext.checkpoint import Counters, Entry, Owed
 from lightning_ext.feed import Feed, feeds_among
 from rankwise.distributed.collectives import gather_objects
@@ -54,7 +54,7 @@ class FitRecorder:
             return
         if self._tracker.trained == self._begun:
             self._random_state = random_state(trainer.strategy.root_device)
-        has_stepped = partial(self._has_stepped, trainer, trainer.global_step)
+        has_stepped = partial(self._has_stepped, trainer, _optimizer_steps(trainer))
         closes_epoch = internals.closes_epoch(trainer)
         cycles = list(self._begun.cycles)
         for place, feed in enumerate(self.feeds):
@@ -110,7 +110,7 @@ class FitRecorder:
         )
 
     def _has_stepped(self, trainer: Trainer, steps_before: int) -> bool:
-        if trainer.global_step > steps_before:
+        if _optimizer_steps(trainer) > steps_before:
             return True
         # A module that optimizes by hand may step optimizers that Lightning does not count.
         return self._batch_has_ended and not trainer.global_step and not trainer.lightning_module.automatic_optimization
@@ -123,3 +123,8 @@ class FitRecorder:
             epoch_end=internals.completed_epochs(trainer) < trained.epoch,
             metrics={name: float(value) for name, value in trainer.callback_metrics.items() if name in followed},
         )
+
+
+def _optimizer_steps(trainer: Trainer) -> int:
+    engine = deepspeed.engine_of(trainer)
+    return trainer.global_step if engine is None else engine.global_steps

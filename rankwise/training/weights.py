@@ -91,13 +91,13 @@ class LossWeights:
         count = self.counter.prepare(batch, step)
         self._in_hand = _InHand(count, loader, step, filler, accumulation, ends_step, losses)
 
-    def weigh(self, loss: torch.Tensor, *, divided_by: float = 1, is_divided: bool = False) -> None:
+    def weigh(self, loss: torch.Tensor, *, divided_by: float = 1, was_divided_by: float = 1) -> None:
         """Scales the gradient of `loss`, and leaves its value alone. Every rank must call.
 
         Args:
             loss: The batch's mean loss.
-            divided_by: What the framework divides the loss by, for accumulation. This is undone.
-            is_divided: Whether `loss` has been divided already, which matters only for the reported step loss.
+            divided_by: What the framework will divide the loss by, for accumulation. This is undone.
+            was_divided_by: What it has divided the loss by already. This is undone too.
         """
         batch = self._in_hand
         assert batch is not None
@@ -106,10 +106,11 @@ class LossWeights:
         if self.counter.count is None:
             weight = terms  # the user's own scale, but nothing for a filler
         else:
-            weight = _times(terms, self._weight_of_one_term(batch, terms) * divided_by, like=loss)
+            factor = self._weight_of_one_term(batch, terms) * divided_by * was_divided_by
+            weight = _times(terms, factor, like=loss)
             batch.losses += 1
-            scale = divided_by if is_divided else 1
-            self.step_loss.add(loss, terms, scale=scale, ends_step=batch.ends_step, is_only_loss=batch.losses == 1)
+            is_only_loss = batch.losses == 1
+            self.step_loss.add(loss, terms, scale=was_divided_by, ends_step=batch.ends_step, is_only_loss=is_only_loss)
         loss.register_hook(lambda gradient: (gradient * weight).to(gradient.dtype))
         if isinstance(weight, torch.Tensor) or weight == 0:
             _silence_empty_mean(loss, weight)
