@@ -1,6 +1,7 @@
 """rankwise for Accelerate, and for `transformers.Trainer` where that is installed."""
 
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from rankwise.extras import require
 
@@ -15,13 +16,14 @@ from accelerate_ext.rings import prepare_rings
 from rankwise import api
 from rankwise.api import *
 
+if TYPE_CHECKING:
+    from accelerate_ext.trainer import BucketTrainer, bucketed  # noqa: F401
+
 __all__ = ["PreparedLoader", "TokenMeanLoss", "predict", "prepare_loader", "prepare_rings", "progress"]
 __all__ += api.__all__
 
 
 def __getattr__(name: str) -> Any:
-    if name != "BucketTrainer":
+    if name not in ("BucketTrainer", "bucketed"):
         raise AttributeError(f"module 'accelerate_ext' has no attribute {name!r}")
-    from accelerate_ext.trainer import BucketTrainer  # transformers is optional, and slow to import
-
-    return BucketTrainer
+    return getattr(import_module("accelerate_ext.trainer"), name)  # transformers is optional, and slow to import

@@ -6,13 +6,16 @@ from rankwise.lengths.cache import compute_lengths
 from rankwise.lengths.manifests import read_lengths
 from rankwise.loading.bucket_loader import BucketLoader
 from rankwise.loading.collate import PadCollator
+from rankwise.loading.pack_collator import PackCollator
 from rankwise.loading.sampler import DistributedBucketSampler
 from rankwise.planning import Buckets, FixedShapes
 from rankwise.progress import print_once
 from rankwise.sources.collating import BadExampleError
 from rankwise.sources.mix import Mix
+from rankwise.sources.pieces import Pieces
 from rankwise.state.position import PositionError, StepInfo
 from rankwise.training.budget import find_max_tokens
+from rankwise.training.packing_check import check_packing
 from rankwise.watchdog.watchdog import Watchdog
 
 __all__ = [
@@ -22,10 +25,13 @@ __all__ = [
     "DistributedBucketSampler",
     "FixedShapes",
     "Mix",
+    "PackCollator",
     "PadCollator",
+    "Pieces",
     "PositionError",
     "StepInfo",
     "Watchdog",
+    "check_packing",
     "compute_lengths",
     "find_max_tokens",
     "print_once",

@@ -30,7 +30,7 @@ class Results:
         results: dict[Any, Any] = {}
         for outputs in gather_objects(self._outputs):
             for indices, rows, output in outputs:
-                results.update(zip(indices, _split(output, len(indices), rows), strict=True))
+                results.update(zip(indices, split_by_example(output, len(indices), rows), strict=True))
         if self._examples is not None:
             return [results.get(index) for index in range(self._examples)]
         return [results[index] for index in sorted(results)]
@@ -57,15 +57,15 @@ def like(sequence: Any, entries: Any) -> Any:
     return type(sequence)(*entries) if hasattr(sequence, "_fields") else type(sequence)(entries)
 
 
-def _split(output: Any, examples: int, rows: int) -> list[Any]:
+def split_by_example(output: Any, examples: int, rows: int) -> list[Any]:
     """A dict or tuple holds fields; a list, array or tensor holds an entry for each row."""
     if output is None:
         return [None] * examples
     if isinstance(output, Mapping) and output:
-        fields = zip(*(_split(field, examples, rows) for field in output.values()), strict=True)
+        fields = zip(*(split_by_example(field, examples, rows) for field in output.values()), strict=True)
         return [dict(zip(output, values, strict=True)) for values in fields]
     if isinstance(output, tuple) and output:
-        fields = zip(*(_split(field, examples, rows) for field in output), strict=True)
+        fields = zip(*(split_by_example(field, examples, rows) for field in output), strict=True)
         return [like(output, values) for values in fields]
     has_rows = isinstance(output, list) or (isinstance(output, (torch.Tensor, np.ndarray)) and output.ndim)
     if has_rows and len(output) in (examples, rows):

@@ -1,0 +1,9 @@
+"""`transformers.Trainer` and its subclasses over our loaders. docs/transformers.md describes their use."""
+
+from rankwise.extras import require
+
+require("bucketed and BucketTrainer", "transformers", extra="transformers")
+
+from accelerate_ext.trainer.classes import BucketTrainer, bucketed
+
+__all__ = ["BucketTrainer", "bucketed"]

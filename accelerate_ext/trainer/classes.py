@@ -1,0 +1,183 @@
+"""Builds the trainer classes. This file overrides the Trainer's public methods, and `internals` its private ones."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
+from itertools import islice
+from typing import Any, Literal
+
+import torch
+from accelerate.utils import send_to_device
+from transformers import Trainer
+
+from accelerate_ext.trainer import internals
+from accelerate_ext.trainer.evaluation import BucketedEvaluation
+from accelerate_ext.trainer.loaders import Loaders
+from accelerate_ext.trainer.losses import TrainerCount
+from accelerate_ext.trainer.measuring import Lengths
+from accelerate_ext.trainer.refusals import refuse_class, refuse_settings
+from accelerate_ext.trainer.run import TrainingRun
+from rankwise.loading.loader import Loader
+from rankwise.training.counts import Count
+
+
+class BucketedTrainer(internals.PrivateOverrides):
+    """A trainer whose batches fill `max_tokens`, with each example once an epoch, exact gradients and exact resume.
+
+    It takes all arguments of the class that it was made from, and the keywords below. Every rank must call `train`,
+    `evaluate` and `predict`.
+
+    Args:
+        max_tokens: The budget of one batch, padding counted. It replaces `per_device_train_batch_size`.
+        step_tokens: The budget of one optimizer step over all ranks. It replaces `gradient_accumulation_steps`.
+        lengths: An array, a column's name, or a function of an example. By default each example is measured as the
+            trainer's collator makes it.
+        count: What the loss is a mean over, as for `TokenMeanLoss`. "auto" is the labels where those are token ids
+            or classes, and else the examples.
+        bucketing: Further options of `BucketLoader`, or for a stream of `StreamBucketLoader`. Its `oversize` may also
+            be "split" or "truncate".
+
+    Example:
+        >>> BucketTrainer(model, arguments, train_dataset=dataset, max_tokens=8192).train()
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        max_tokens: float | Sequence[float],
+        step_tokens: float | Sequence[float] | None = None,
+        lengths: Lengths | None = None,
+        count: Count | Literal["auto"] = "auto",
+        bucketing: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        options = dict(bucketing or {})
+        for name, value in {"max_tokens": max_tokens, "step_tokens": step_tokens}.items():
+            if value is not None and name in options:
+                raise ValueError(f"{name} is given both as a keyword and in bucketing. Leave one of them out.")
+            options.setdefault(name, value)
+        self.bucket_run = None
+        self.bucket_count = TrainerCount(self, count)
+        self.bucket_loaders = Loaders(self, lengths, options)
+        super().__init__(*args, **kwargs)
+        internals.check_private_names(self)
+        refuse_settings(self)
+        # A trainer that tokenizes, filters or shuffles its dataset makes a new one.
+        self.bucket_loaders.is_given_dataset = any(self.train_dataset is given for given in (*args, *kwargs.values()))
+
+    def get_train_dataloader(self) -> Loader[Any]:
+        """The loader that is being trained on, or outside `train` a new one like it."""
+        if self.bucket_run is not None:
+            return self.bucket_run.loader
+        loader = self.bucket_loaders.for_training()
+        loader.accumulation = self.args.gradient_accumulation_steps
+        loader.loop.to_device = partial(send_to_device, device=self.args.device)  # type: ignore[attr-defined]
+        return loader
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        """Counts the epochs and steps to come from the position, as a resumed epoch may be cut otherwise."""
+        epochs, per_epoch, *others, max_steps = super().set_initial_training_values(args, dataloader)
+        run = self._running()
+        steps_left = run.steps_left() if run.checkpoint.position is not None else None
+        if steps_left is not None:
+            at_epoch_end = run.checkpoint.global_step + steps_left
+            if args.max_steps > 0:
+                epochs = run.loader.epoch + 1 + max(0, math.ceil((max_steps - at_epoch_end) / per_epoch))
+            else:
+                max_steps = at_epoch_end + math.ceil((args.num_train_epochs - run.loader.epoch - 1) * per_epoch)
+        if run.checkpoint.global_step >= max_steps:
+            epochs = min(epochs, run.loader.epoch)  # the run had ended
+        return epochs, per_epoch, *others, max_steps
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], None]:
+        """One optimizer step's batches. They have no common count, as each is weighted by itself."""
+        batches = list(islice(epoch_iterator, num_batches))
+        self._running().begin_step(batches)
+        return batches, None
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Logs the true mean loss and the true rates."""
+        if self.bucket_run is not None:
+            self.bucket_run.figures.correct(logs, is_due=self.control.should_log)
+        super().log(logs, *args, **kwargs)
+
+    def _running(self) -> TrainingRun:
+        assert self.bucket_run is not None
+        return self.bucket_run
+
+
+class _JustAboveTrainer(Trainer):
+    """Comes last before `Trainer`, so these methods run only where a subclass leaves the work to the Trainer's own."""
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self.bucket_run is not None:
+            self.bucket_run.loss.is_in_stock_step = True
+        return super().training_step(*args, **kwargs)
+
+    # Users iterate these two loaders and expect dataset order, so the swap for ours waits until `evaluation_loop`.
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        dataloader = super().get_eval_dataloader(eval_dataset)
+        dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        dataset = self.eval_dataset if dataset is None else dataset
+        dataloader.bucketed = partial(self.bucket_loaders.for_evaluation, dataset, self.data_collator, may_split=True)
+        return dataloader
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        dataloader = super().get_test_dataloader(test_dataset)
+        make = self.bucket_loaders.for_evaluation
+        dataloader.bucketed = partial(make, test_dataset, self.data_collator, may_split=False)
+        return dataloader
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        stock_loop = partial(
+            super().evaluation_loop,
+            description=description,
+            prediction_loss_only=prediction_loss_only,
+            ignore_keys=ignore_keys,
+            metric_key_prefix=metric_key_prefix,
+        )
+        can_swap = hasattr(dataloader, "bucketed") and not internals.has_own_eval_sampler(type(self))
+        loader = dataloader.bucketed() if can_swap else None
+        output = None
+        if loader is not None:
+            evaluation = BucketedEvaluation(self, loader, keeps_outputs=description == "Prediction")
+            output = evaluation.run(stock_loop, prefix=metric_key_prefix)
+        return stock_loop(dataloader) if output is None else output
+
+
+@cache
+def bucketed(trainer_class: type[Any]) -> type[Any]:
+    """A subclass of a `transformers.Trainer` class whose batches fill a budget. It uses no communication.
+
+    The subclass takes `max_tokens`, and optionally `step_tokens`, `lengths`, `count` and `bucketing`.
+    `help(BucketTrainer)` describes them.
+
+    Args:
+        trainer_class: `Trainer` or a subclass, such as TRL's `SFTTrainer`.
+
+    Raises:
+        TypeError: If the class builds its batches in a way of its own, as `GRPOTrainer` does.
+
+    Example:
+        >>> trainer = bucketed(SFTTrainer)(model, train_dataset=dataset, max_tokens=8192)
+    """
+    if isinstance(trainer_class, type) and issubclass(trainer_class, BucketedTrainer):
+        return trainer_class
+    refuse_class(trainer_class)
+    is_stock = trainer_class is Trainer
+    name = "BucketTrainer" if is_stock else f"Bucketed{trainer_class.__name__}"
+    bases = (BucketedTrainer, _JustAboveTrainer) if is_stock else (BucketedTrainer, trainer_class, _JustAboveTrainer)
+    return type(name, bases, {"__doc__": BucketedTrainer.__doc__, "__module__": __name__})
+
+
+BucketTrainer = bucketed(Trainer)

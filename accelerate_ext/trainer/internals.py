@@ -1,0 +1,123 @@
+"""Every use of transformers' private names. `check_private_names` raises when a release has moved one."""
+
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import Trainer
+
+from rankwise.extras import require_names
+from rankwise.loading.collating import marks_borders
+
+if TYPE_CHECKING:
+    from accelerate_ext.trainer.run import TrainingRun
+
+    _Parent = Any
+else:
+    _Parent = object
+
+TRAIN_SAMPLER = "_get_train_sampler"
+
+_TRAINER_NAMES = (
+    TRAIN_SAMPLER, "_created_lr_scheduler", "_evaluate", "_get_collator_with_removed_columns", "_get_eval_sampler",
+    "_get_num_items_in_batch", "_init_training_state", "_inner_training_loop", "_remove_unused_columns", "_run_epoch",
+    "_track_num_input_tokens",
+)  # fmt: skip
+_ARGUMENTS = {
+    "_inner_training_loop": ("resume_from_checkpoint",),
+    "_run_epoch": (
+        "epoch", "train_dataloader", "steps_in_epoch", "num_update_steps_per_epoch", "trial", "ignore_keys_for_eval",
+        "resume_from_checkpoint",
+    ),
+}  # fmt: skip
+
+_ENDLESS = 1 << 40  # optimizer steps in an epoch of a stream, which ends when its last batch says so
+
+
+def check_private_names(trainer: Any) -> None:
+    """Raises if the Trainer lacks a name or an argument that is relied on here."""
+    # Not on the trainer itself, where our own overrides would stand in for what has moved.
+    known = {**vars(trainer), **vars(Trainer)}
+    require_names("transformers", SimpleNamespace(**known), _TRAINER_NAMES)
+    for method, names in _ARGUMENTS.items():
+        arguments = SimpleNamespace(**inspect.signature(known[method]).parameters)
+        require_names("transformers", SimpleNamespace(**{method: arguments}), [f"{method}.{name}" for name in names])
+
+
+class PrivateOverrides(_Parent):
+    """The overrides of the Trainer's private methods, for which it has no hook."""
+
+    bucket_run: "TrainingRun | None"  # the call of `train` in progress
+
+    def _inner_training_loop(self, batch_size: Any = None, *, resume_from_checkpoint: Any = None, **kwargs: Any) -> Any:
+        from accelerate_ext.trainer.run import TrainingRun  # which imports this file
+
+        with TrainingRun(self, resume_from_checkpoint).attached() as run:
+            output = super()._inner_training_loop(batch_size, resume_from_checkpoint=resume_from_checkpoint, **kwargs)
+        return output._replace(training_loss=run.figures.mean_loss())
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        super()._init_training_state(*args, **kwargs)
+        assert self.bucket_run is not None
+        self.bucket_run.adopt_state()
+        return self.bucket_run.loader.epoch, 0  # the loader goes on by itself, so no batch is to be skipped
+
+    def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
+        run = self.bucket_run
+        assert run is not None
+        if run.owes_evaluation():
+            self._evaluate(kwargs["trial"], kwargs["ignore_keys_for_eval"])
+        while True:
+            run.begin_epoch(epoch)
+            batches = run.loader.batches_left(run.loader.start)
+            accumulation = self.args.gradient_accumulation_steps
+            batches = _ENDLESS * accumulation if batches is None else batches
+            kwargs |= {"steps_in_epoch": batches, "num_update_steps_per_epoch": -(-batches // accumulation)}
+            try:
+                return super()._run_epoch(epoch=epoch, **kwargs)
+            except RuntimeError as error:
+                if not run.may_lower_budget(error):
+                    raise
+            # Outside the handler, where the error no longer holds the failed batch's tensors.
+            run.lower_budget()
+            kwargs |= {"train_dataloader": self.get_train_dataloader(), "resume_from_checkpoint": None}
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        step = self.bucket_count.evaluated_step
+        if step is None:
+            return super()._get_num_items_in_batch(batch_samples, device)
+        return self.bucket_count.num_items(batch_samples[0], step)
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        if marks_borders(inputs):  # without a mask, each token that equals the padding token would be left out
+            inputs = {**inputs, "attention_mask": torch.ones_like(inputs["input_ids"])}
+        if self.bucket_run is not None and self.bucket_run.loader.filler:
+            inputs = {key: value[:0] for key, value in inputs.items() if torch.is_tensor(value) and value.ndim}
+        super()._track_num_input_tokens(inputs)
+
+
+def is_from_sentence_transformers(trainer_class: type) -> bool:
+    """Its trainers build their own loaders, but from plain random batches unless they are told otherwise."""
+    return trainer_class.__module__.startswith("sentence_transformers.")
+
+
+def has_own_eval_sampler(trainer_class: Any) -> bool:
+    """Whether a subclass chooses the evaluation's examples itself."""
+    return trainer_class._get_eval_sampler is not Trainer._get_eval_sampler
+
+
+def has_users_scheduler(trainer: Any) -> bool:
+    """Whether the learning-rate scheduler was built by the user, and not by the Trainer."""
+    return trainer.lr_scheduler is not None and not trainer._created_lr_scheduler
+
+
+def without_unused_columns(trainer: Any, dataset: Any) -> Any:
+    """A dataset of the `datasets` package without the columns that the model does not take, so that none is read."""
+    return trainer._remove_unused_columns(dataset)
+
+
+def column_filter(trainer: Any) -> Callable[[list[Any]], list[Any]]:
+    """A function that takes the fields that the model does not take out of a list of examples."""
+    return trainer._get_collator_with_removed_columns(list)

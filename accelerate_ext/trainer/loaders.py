@@ -1,0 +1,180 @@
+"""Builds a trainer's loaders from its datasets, its collator and its arguments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+import rankwise
+from accelerate_ext.prepare import dataloader_ranks
+from accelerate_ext.trainer.collators import TrainerCollator, collator_for
+from accelerate_ext.trainer.lengths import DatasetLengths, Measured
+from accelerate_ext.trainer.losses import bare_model
+from accelerate_ext.trainer.measuring import Collator, Lengths, UnknownInputError, fixed_randomness, flattens, read_rows
+from rankwise.loading.bucket_loader import BucketLoader
+from rankwise.loading.loader import Loader
+from rankwise.planning import FixedShapes, PlanOptions
+from rankwise.planning.cost import over_budget
+from rankwise.planning.planner import check_lengths
+from rankwise.sources.mix import Mix
+from rankwise.sources.workers import Examples
+
+_CUTS = {"split": "all", "truncate": "first"}  # our own values of `oversize`, and what `Pieces` keeps for each
+
+# The options that hold for evaluation too. The others shape optimizer steps, or would drop or repeat examples.
+_EVALUATION_OPTIONS = (
+    "max_tokens", "packed", "quadratic_length", "max_batch_size", "collate_fn", "num_workers", "pin_memory", "timeout",
+    "worker_init_fn", "multiprocessing_context", "prefetch_factor",
+)  # fmt: skip
+
+# A transformer layer takes about 24 d^2 operations for each token, and attention 4 d for each pair of tokens.
+_QUADRATIC_LENGTH_PER_WIDTH = 6
+
+
+class Loaders:
+    """Makes the loaders of one trainer."""
+
+    def __init__(self, trainer: Any, lengths: Lengths | None, options: dict[str, Any]) -> None:
+        self.is_given_dataset = True  # whether the trainer kept the dataset that an array of lengths was made for
+        self.choices: dict[str, Any] = {}  # what was chosen for the latest training loader, which a resume keeps
+        self.inputs_per_length: float | None = None  # such as audio samples for each second of the user's lengths
+        self._trainer = trainer
+        self._lengths = DatasetLengths(trainer, lengths)
+        self._options = options
+        oversize = options.get("oversize")
+        self._keep = _CUTS.get(oversize) if isinstance(oversize, str) else None
+
+    def for_training(self, choices: Mapping[str, Any] | None = None, lowered_budget: Any = None) -> Loader[Any]:
+        """A new loader over the training dataset. `choices` are those of the run that is being resumed."""
+        trainer = self._trainer
+        if trainer.train_dataset is None:
+            raise ValueError("There is nothing to train on. Give the trainer train_dataset=.")
+        options = {"persistent_workers": trainer.args.dataloader_persistent_workers, **self._common(), **self._options}
+        collator = collator_for(trainer, options.get("collate_fn", trainer.data_collator), generates=False)
+        options["collate_fn"] = collator
+        lowered = {} if lowered_budget is None else {"max_tokens": lowered_budget, "keep_step_size": True}
+        if _is_stream(trainer.train_dataset):
+            if self._keep is not None:
+                raise ValueError(
+                    f"oversize={options['oversize']!r} needs a dataset that can be read by index. Cut a stream's "
+                    "documents as they are read, as with dataset.map(..., batched=True)."
+                )
+            if lowered and options.get("oversize", "error") == "error":
+                lowered["oversize"] = "alone"
+            return self._stream_loader(trainer.train_dataset, collator, options | lowered)
+
+        data = self._lengths.of_training(collator, is_given_dataset=self.is_given_dataset, cut=self._cut())
+        self.inputs_per_length = data.inputs_per_length
+        self._settle_packing(data, collator, options)
+        if self._keep is not None:
+            options["oversize"] = "error" if isinstance(options.get("buckets"), FixedShapes) else "alone"
+        # What is too long is judged by the user's own options. Ours only ever give an example a batch of its own.
+        may_go_alone = options.get("oversize") != "drop" and options.get("buckets") is None
+        names = ("max_tokens", "quadratic_length", "oversize", "buckets")
+        check_lengths(data.lengths, PlanOptions(**{name: options[name] for name in names if name in options}))
+        if may_go_alone:
+            options["oversize"] = "alone"
+        if "quadratic_length" not in options:
+            from_model = self._quadratic_length(data) if may_go_alone else None
+            self.choices = {"quadratic_length": (choices or {}).get("quadratic_length", from_model)}
+            options |= self.choices
+        return self._bound(BucketLoader(data.dataset, data.lengths, **options | lowered))
+
+    def for_evaluation(self, dataset: Any, collator: Collator, *, may_split: bool) -> Loader[Any] | None:
+        """A loader with every example once, or None if the dataset cannot be sized in the unit of the budget."""
+        trainer = self._trainer
+        options = self._common() | {name: self._options[name] for name in _EVALUATION_OPTIONS if name in self._options}
+        generates = getattr(trainer.args, "predict_with_generate", False)
+        fitted = collator_for(trainer, options.get("collate_fn", collator), generates=generates)
+        options |= {"collate_fn": fitted, "oversize": "alone", "shuffle": False}
+        options.pop("packed", None)  # evaluation may have another collator than training
+        if _is_stream(dataset):
+            return self._stream_loader(dataset, fitted, options) if self._lengths.can_measure_streams() else None
+        if not len(dataset):
+            return None
+        try:
+            cut = self._cut() if may_split or self._keep == "first" else None
+            data = self._lengths.of_evaluation(dataset, fitted, is_given_dataset=self.is_given_dataset, cut=cut)
+        except UnknownInputError:
+            return None
+        if data.lengths.ndim < 1 + np.ndim(options["max_tokens"]):
+            options["max_tokens"] = options["max_tokens"][0]  # the second side is the labels, which these lack
+        shapes = self._options.get("buckets")
+        if isinstance(shapes, FixedShapes) and data.lengths.ndim == 1:
+            limits = PlanOptions(
+                options["max_tokens"], quadratic_length=options.get("quadratic_length"), buckets=shapes
+            )
+            if not over_budget(data.lengths, limits).any() and data.has_class_labels:
+                options |= {"buckets": shapes, "oversize": "error"}
+        self._settle_packing(data, fitted, options)
+        return self._bound(BucketLoader(data.dataset, data.lengths, **options))
+
+    def _common(self) -> dict[str, Any]:
+        args = self._trainer.args
+        return {
+            "seed": args.seed if args.data_seed is None else args.data_seed,
+            "num_workers": args.dataloader_num_workers,
+            "pin_memory": args.dataloader_pin_memory and args.device.type != "cpu",
+            "prefetch_factor": args.dataloader_prefetch_factor,
+            "multiprocessing_context": args.dataloader_multiprocessing_context,
+        }
+
+    def _cut(self) -> tuple[Any, int] | None:
+        """What to keep of a long document, and the length of the longest piece."""
+        if self._keep is None:
+            return None
+        budget = float(np.min(self._options["max_tokens"]))
+        quadratic = self._options.get("quadratic_length")
+        if quadratic is not None:  # the n at which n + n*n/q reaches the budget
+            budget = quadratic / 2 * (np.sqrt(1 + 4 * budget / quadratic) - 1)
+        context = getattr(self._text_config(), "max_position_embeddings", None) or budget
+        return self._keep, int(min(budget, context))
+
+    def _text_config(self) -> Any:
+        config = getattr(bare_model(self._trainer), "config", None)
+        return config.get_text_config() if hasattr(config, "get_text_config") else None
+
+    def _quadratic_length(self, data: Measured) -> float | None:
+        """The length at which attention costs as much as the rest of the model, if its configuration tells."""
+        config = self._text_config()
+        width = getattr(config, "hidden_size", None)
+        if not (data.sequences_per_example and isinstance(width, int) and hasattr(config, "num_attention_heads")):
+            return None
+        return float(_QUADRATIC_LENGTH_PER_WIDTH * width * data.sequences_per_example)
+
+    def _settle_packing(self, data: Measured, collator: TrainerCollator, options: dict[str, Any]) -> None:
+        """Budgets for the summed length if the collator packs, and refuses one that ignores a fixed shape."""
+        with fixed_randomness():
+            examples = read_rows(data.dataset, [0, 0])
+            if options.get("buckets") is None and not np.ndim(options["max_tokens"]):
+                options.setdefault("packed", flattens(collator, examples))
+            if isinstance(options.get("buckets"), FixedShapes):
+                batch = collator(Examples(examples, (3, int(data.lengths[0]) + 1), data.lengths[[0, 0]]))
+                if len(batch.get("input_ids", range(3))) != 3:
+                    raise ValueError(
+                        "This trainer's collator does not pad to the shapes of FixedShapes, so there would be more "
+                        "shapes than you asked for. Give the trainer data_collator=PadCollator()."
+                    )
+
+    def _stream_loader(self, dataset: Any, collator: TrainerCollator, options: dict[str, Any]) -> Loader[Any]:
+        options.setdefault("packed", collator.is_known_to_flatten())
+        if not isinstance(dataset, rankwise.Shards):
+            options.setdefault("sharded", False)  # as the Trainer takes a stream to be the whole data on every rank
+        length = self._lengths.of_stream(collator)
+        return self._bound(rankwise.StreamBucketLoader(dataset, length=length, **options))
+
+    def _bound(self, loader: Loader[Any]) -> Loader[Any]:
+        accelerator = self._trainer.accelerator
+        ranks = dataloader_ranks(accelerator)
+        parts = self._trainer.get_tp_size()
+        if parts > 1 and ranks[0] == accelerator.num_processes:  # the model was split without the Accelerator
+            ranks = ranks[0] // parts, ranks[1] // parts
+        loader.membership.bind(*ranks)
+        return loader
+
+
+def _is_stream(dataset: Any) -> bool:
+    if isinstance(dataset, Mix):
+        return dataset.lengths is None
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")

@@ -1,0 +1,66 @@
+"""Refuses the trainers and settings under which a bucketed run would be wrong."""
+
+from typing import Any
+
+from transformers import Trainer
+
+from accelerate_ext.trainer import internals
+
+
+def refuse_class(trainer_class: Any) -> None:
+    """Raises for a class that is no Trainer, or whose own way of batching ours would silently replace."""
+    if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
+        raise TypeError(
+            f"bucketed takes transformers.Trainer or a subclass, not {trainer_class!r:.80}. Give it the class itself, "
+            "as in bucketed(SFTTrainer)(model, max_tokens=8192)."
+        )
+    for parent in trainer_class.__mro__:
+        own = [name for name in ("get_train_dataloader", internals.TRAIN_SAMPLER) if name in vars(parent)]
+        if own and parent is not Trainer and not internals.is_from_sentence_transformers(parent):
+            raise TypeError(
+                f"{trainer_class.__name__} builds its batches in its own way ({parent.__name__}.{own[0]}), as trainers "
+                "do that generate or group their examples. Such batches cannot be sized in advance, and replacing "
+                "them would change what is trained. Use the class without bucketed, or remove that method."
+            )
+
+
+def refuse_settings(trainer: Any) -> None:
+    """Raises for a setting that the trainer has accepted and that a bucketed run could not obey."""
+    args = trainer.args
+    if args.n_gpu > 1:
+        raise ValueError(
+            f"This process would drive {args.n_gpu} GPUs through DataParallel, which cuts each batch in parts whose "
+            "losses cannot be weighted. Start one process for each GPU with torchrun, or set CUDA_VISIBLE_DEVICES."
+        )
+    if trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        raise ValueError(
+            "Context and sequence parallelism cut each batch in parts whose losses cannot be weighted, so gradients "
+            "would be wrong. Use the trainer without bucketed."
+        )
+    if args.train_sampling_strategy == "sequential":
+        raise ValueError(
+            "train_sampling_strategy='sequential' cannot be obeyed, as batches are made by length. Leave it out. "
+            "For the same batches in every epoch, give bucketing={'shuffle': False}."
+        )
+    if any(map(internals.is_from_sentence_transformers, type(trainer).__mro__)):
+        _refuse_embedding_settings(trainer)
+
+
+def _refuse_embedding_settings(trainer: Any) -> None:
+    sampler = trainer.args.batch_sampler
+    if sampler != "batch_sampler":
+        raise ValueError(
+            f"batch_sampler={sampler!r:.60} chooses each batch's examples, which batches made by length cannot obey. "
+            "Leave it out, or use the trainer without bucketed."
+        )
+    if isinstance(trainer.train_dataset, dict):
+        raise ValueError(
+            "With a dict of training datasets each batch must come from one of them, which batches made by length "
+            "would not. Join them with datasets.concatenate_datasets, or use the trainer without bucketed."
+        )
+    gathers = any(getattr(module, "gather_across_devices", False) for module in trainer.loss.modules())
+    if gathers and trainer.args.world_size > 1:
+        raise ValueError(
+            "gather_across_devices=True needs batches of one size on all ranks, and would hang on batches that fill "
+            "a budget. Leave it out."
+        )

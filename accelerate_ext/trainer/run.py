@@ -1,0 +1,268 @@
+"""One call of a trainer's `train`."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers.optimization import GreedyLR
+
+from accelerate_ext.trainer import internals
+from accelerate_ext.trainer.batch_checks import BatchChecks
+from accelerate_ext.trainer.callback import RankwiseCallback
+from accelerate_ext.trainer.checkpoints import FIRST_KEY, KEY, Checkpoint, read_checkpoint
+from accelerate_ext.trainer.figures import Figures
+from accelerate_ext.trainer.losses import TrainerLoss
+from accelerate_ext.trainer.overriding import overridden, uneven_batches
+from rankwise.loading.loader import Loader
+from rankwise.planning.lengths import show
+from rankwise.progress import print_once
+from rankwise.state.position import StepInfo
+from rankwise.training.optimizers import optimizer_steps
+from rankwise.training.schedules import Schedules
+
+
+class TrainingRun:
+    """Drives a loader for the Trainer, which reads a whole optimizer step's batches before it trains the first."""
+
+    def __init__(self, trainer: Any, resume_from: str | None) -> None:
+        args = trainer.args
+        self.trainer = trainer
+        self.checkpoint = read_checkpoint(resume_from, ignore_data_skip=args.ignore_data_skip)
+        self.evaluated_at = self.checkpoint.evaluated_at
+        self.figures = Figures(args)
+        self.loss = TrainerLoss(trainer.bucket_count, self.figures.add_loss)
+        self.step: StepInfo | None = None  # of the batch in hand
+        self._users_accumulation = args.gradient_accumulation_steps
+        self._callback = RankwiseCallback()
+        self._callback.run = self
+        self._schedules = Schedules()
+        self._pass: Generator[Any, None, None] | None = None
+        self._is_pass_due = False
+        self._handed_out: deque[StepInfo] = deque()
+        self._window: list[StepInfo] = []  # the batches of the optimizer step in progress
+        self._waiting: deque[StepInfo] = deque()  # those of them that are not yet in hand
+        self._is_in_batch = False
+        self._steps_trained = self.checkpoint.global_step
+        self._optimizer_steps_before: int | None = None  # while an optimizer step is in progress
+        self._is_resumed = resume_from is not None
+        self.loader = self._new_loader(self.checkpoint.position)
+        self._checks = BatchChecks(trainer)
+        if args.ignore_data_skip and self._is_resumed:
+            epoch = self.checkpoint.choices.get("epoch", self.loader.epoch)
+            self.loader.move_to(replace(self.loader.start, epoch=epoch, batches=0, progress=None))
+
+    @contextmanager
+    def attached(self) -> Iterator["TrainingRun"]:
+        """Fits the trainer to this run, and afterwards leaves it as it was."""
+        trainer = self.trainer
+        with ExitStack() as stack:
+            stack.enter_context(overridden(trainer, "bucket_run", self))
+            stack.enter_context(overridden(trainer.args, "gradient_accumulation_steps", self.loader.accumulation))
+            stack.enter_context(uneven_batches(trainer, lambda: self.step if self._is_in_batch else None))
+            training_step = partial(self.training_step, trainer.training_step)
+            stack.enter_context(overridden(trainer, "training_step", training_step))
+            backward = partial(self.loss.backward, trainer.accelerator.backward)
+            stack.enter_context(overridden(trainer.accelerator, "backward", backward))
+            stack.callback(trainer.remove_callback, RankwiseCallback)
+            stack.callback(self._close_loader)
+            yield self
+
+    # The loader calls these two.
+
+    def batches(self) -> Iterator[Any]:
+        """The rest of the epoch. Only the Trainer's own pass is followed, and not one that a callback makes."""
+        batches = self._read(is_followed=self._is_pass_due)
+        if self._is_pass_due:
+            self._pass, self._is_pass_due = batches, False
+        return batches
+
+    def forget_batches(self) -> None:
+        self._handed_out.clear()
+
+    # The Trainer's overrides and the callback call the rest, in this order.
+
+    def steps_left(self) -> int | None:
+        """The optimizer steps in the rest of the epoch, or None for a stream."""
+        batches = self.loader.batches_left(self.loader.start)
+        return None if batches is None else -(-batches // self.loader.accumulation)
+
+    def adopt_state(self) -> None:
+        """Joins the state that the Trainer has just made or loaded."""
+        state = self.trainer.state
+        state.global_step = self.checkpoint.global_step
+        state.stateful_callbacks.pop(FIRST_KEY, None)
+        state.stateful_callbacks[KEY] = {"args": {}, "attributes": {}}  # the Trainer saves only entries that it has
+        self.trainer.callback_handler.callbacks.insert(0, self._callback)
+
+    def restore_schedule(self) -> None:
+        """Puts the learning rate where the unbroken run had it."""
+        scheduler = self.trainer.lr_scheduler
+        saved = self.checkpoint.schedules
+        if saved is not None and self.loader.sizing.keeps_steps and internals.has_users_scheduler(self.trainer):
+            self._schedules.restore([scheduler], saved, self._horizon)
+        follows_steps = not isinstance(scheduler, (ReduceLROnPlateau, GreedyLR))
+        if self.checkpoint.is_scheduler_behind and follows_steps:
+            scheduler.step()
+
+    def announce_epoch(self) -> None:
+        """Moves the loader to the next epoch before any callback looks at it."""
+        self.loader.move_to(self.loader.tracker.trained)
+        self.step = None
+
+    def owes_evaluation(self) -> bool:
+        """Whether the checkpoint was taken just before an evaluation that was due. It is true at most once."""
+        args, state = self.trainer.args, self.trainer.state
+        is_first_epoch, self._is_resumed = self._is_resumed, False
+        if not is_first_epoch or self.evaluated_at in (None, state.global_step) or not state.global_step:
+            return False
+        if args.eval_strategy == "epoch":
+            return not self.loader.start.batches and args.eval_delay <= self.loader.epoch
+        is_due = args.eval_strategy == "steps" and state.global_step % state.eval_steps == 0
+        return is_due and args.eval_delay <= state.global_step
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Call before the Trainer starts a pass."""
+        self.loader.set_epoch(epoch)
+        self._is_pass_due = True
+
+    def begin_step(self, batches: list[Any]) -> None:
+        """Takes the batches of one optimizer step."""
+        if len(batches) > len(self._handed_out):
+            raise RuntimeError(
+                "The trainer has batches that its bucketed loader did not give, so checkpoints and loss weights would "
+                "be wrong. An override of get_train_dataloader must yield the batches of super()'s loader, in order."
+            )
+        self._window = [self._handed_out.popleft() for _ in batches]
+        self._waiting = deque(self._window)
+        self._checks.check(self.loader, zip(self._window, batches, strict=True))
+        if not batches:
+            self.trainer.control.should_epoch_stop = True
+            return
+        self.step = self._window[0]
+        self.figures.begin_step()
+        tracker = self.loader.tracker
+        tracker.move_to(tracker.trained)  # settles the last step, before `_has_stepped` is about this one
+        self._optimizer_steps_before = optimizer_steps()
+        tracker.begin(self._window[-1].resume_at, self._has_stepped)
+
+    def training_step(
+        self, own_step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None
+    ) -> Any:
+        """Goes around the trainer's `training_step`, whichever class that comes from."""
+        trainer = self.trainer
+        step = self.step = self._waiting.popleft()
+        self._is_in_batch = True
+        trainer.current_gradient_accumulation_steps = 1  # so that the loss stays this batch's own mean
+        self.loss.begin_batch(inputs, self.loader, step, accumulation=trainer.args.gradient_accumulation_steps)
+        loss = own_step(model, inputs, trainer.bucket_count.num_items(inputs, step))
+        self._is_in_batch = False
+        self.loss.end_batch()
+        return loss
+
+    def note_optimizer_step(self) -> None:
+        """Counts the step as trained, even if a loss scaler skipped it: its batches are spent."""
+        self._steps_trained += 1
+        self._optimizer_steps_before = None
+
+    def end_step(self) -> None:
+        """Call once the Trainer has counted the step."""
+        step = self._window[-1]
+        self.figures.end_step(self._window)
+        self.trainer.state.epoch = step.epoch + (step.last if step.total is None else step.number / step.total)
+        if step.last and step.total is None:
+            self.trainer.control.should_epoch_stop = True
+
+    def end_epoch(self) -> None:
+        """Call when the Trainer leaves a pass, which a callback may have cut short."""
+        self._close_pass()
+        self.step = None
+        if self.loader.tracker.trained.epoch == self.loader.epoch and not self.trainer.control.should_training_stop:
+            self.loader.tracker.move_to(self.loader.next_epoch(self.loader.tracker.trained, finished=False))
+
+    def to_checkpoint(self) -> Checkpoint:
+        """What to save now. It is right from any hook or signal handler, and uses no communication."""
+        trainer = self.trainer
+        is_uncounted = self._optimizer_steps_before is not None and self._has_stepped()
+        steps = self._steps_trained + is_uncounted
+        has_users_scheduler = internals.has_users_scheduler(trainer)
+        return Checkpoint(
+            position=self.loader.state_dict(),
+            global_step=steps,
+            is_scheduler_behind=getattr(trainer.lr_scheduler, "last_epoch", steps) == trainer.state.global_step < steps,
+            evaluated_at=self.evaluated_at or 0,
+            choices=trainer.bucket_loaders.choices,
+            schedules=self._schedules.save([trainer.lr_scheduler], self._horizon) if has_users_scheduler else None,
+        )
+
+    # These two serve `auto_find_batch_size`.
+
+    def may_lower_budget(self, error: RuntimeError) -> bool:
+        """Whether to go on with smaller batches. It raises for a lack of memory that those would not cure."""
+        if not (self.trainer.args.auto_find_batch_size and should_reduce_batch_size(error)):
+            return False
+        if self.trainer.accelerator.num_processes > 1:
+            reason = "The other ranks cannot be called back from this step. Resume with a smaller max_tokens."
+        elif not self._is_in_batch or self.step is None:
+            reason = "It was not in a batch, so a smaller max_tokens would not help."
+        elif len(self.step.indices) == 1:
+            reason = "The batch held one example. Cut the longest, as with bucketing={'oversize': 'split'}."
+        else:
+            return True
+        # With this message the Trainer does not start over, which would train examples twice.
+        raise RuntimeError(f"Memory ran out, and auto_find_batch_size cannot help. {reason}") from error
+
+    def lower_budget(self) -> None:
+        """Goes on from the last optimizer step with half the budget, and with the same steps."""
+        options = self.loader.source.options
+        assert options is not None
+        budget = (np.asarray(options.max_tokens) / 2).tolist()
+        print_once(f"rankwise: memory ran out, so max_tokens goes from {show(options.max_tokens)} to {show(budget)}.")
+        position = self.loader.state_dict()
+        self._close_loader()
+        self._is_in_batch = False
+        self.trainer.model.zero_grad()
+        clear_device_cache(garbage_collection=True)
+        self.loader = self._new_loader(position, lowered_budget=budget)
+        self.trainer.args.gradient_accumulation_steps = self.loader.accumulation
+        self.trainer.callback_handler.train_dataloader = self.loader
+
+    def _new_loader(self, position: dict[str, Any] | None, lowered_budget: Any = None) -> Loader[Any]:
+        loader: Loader[Any] = self.trainer.bucket_loaders.for_training(self.checkpoint.choices, lowered_budget)
+        loader.loop = self
+        loader.is_trained_on = loader.loop_accumulates = True
+        loader.sizing.set_accumulation(self._users_accumulation)
+        if lowered_budget is None:
+            self._horizon = loader.horizon(processes=self.trainer.accelerator.num_processes)
+        if position is not None:
+            loader.load_state_dict(position)
+        if lowered_budget is None:
+            setting = "gradient_accumulation_steps"
+            loader.sizing.check_no_conflict(setting, self._users_accumulation, needed=loader.accumulation)
+        self.figures.unit = loader.source.unit
+        self.figures.copies = self.trainer.accelerator.num_processes // loader.membership.ranks()[0]
+        return loader
+
+    def _read(self, *, is_followed: bool) -> Generator[Any, None, None]:
+        with closing(self.loader.read(self.loader.start)) as batches:
+            for step, batch in batches:
+                if is_followed:
+                    self._handed_out.append(step)
+                yield batch
+
+    def _has_stepped(self) -> bool:
+        return self._optimizer_steps_before is None or optimizer_steps() > self._optimizer_steps_before
+
+    def _close_pass(self) -> None:
+        if self._pass is not None:
+            self._pass.close()
+            self._pass = None
+
+    def _close_loader(self) -> None:
+        self._close_pass()
+        self.loader.source.close()
