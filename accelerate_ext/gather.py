@@ -8,6 +8,7 @@ from accelerate import Accelerator
 
 from accelerate_ext.loader import PreparedLoader
 from accelerate_ext.loop import AcceleratorLoop, LastBatchSignal
+from accelerate_ext.shared import shared
 from rankwise.distributed.collectives import gather_objects
 from rankwise.training.metrics import READS_AHEAD
 from rankwise.training.predictions import Results, like, map_tensors, portable
@@ -43,7 +44,7 @@ def gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_obj
     elif isinstance(input_data, list) and input_data and all(isinstance(field, torch.Tensor) for field in input_data):
         return list(gather_for_metrics(accelerator, tuple(input_data)))  # Accelerate takes these for fields
     in_loop = active is not None and (not active.loop.has_ended or bool(active.loop.handover.reads_ahead))
-    loop: AcceleratorLoop | None = active.loop if in_loop else getattr(accelerator, "latest_bucket_loop", None)
+    loop: AcceleratorLoop | None = active.loop if in_loop else shared(accelerator).latest_loop
     # Behind a prefetching thread the ranks may see different things, so they decide from what all of them saw.
     parts: list[_Part] = gather_objects(_own_part(accelerator, loop, input_data, in_loop=in_loop))
     if loop is not None and loop.fillers_read and all(part.covers_pass for part in parts):

@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderStateMixin
 
 from accelerate_ext import internals
+from accelerate_ext.shared import shared
 from rankwise.loading.loader import Loader
 from rankwise.loading.loop import UserLoop
 from rankwise.progress.throughput import Throughput
@@ -45,17 +46,17 @@ class AcceleratorLoop(UserLoop):
         self.has_ended = False  # whether the latest pass has, though a wrapper may still hold some of its batches
         self._signal = LastBatchSignal(self)
         self._throughput = Throughput()
-        self._users_accumulation = accelerator.gradient_accumulation_steps
 
     def batches(self) -> Generator[Any, None, None]:
         for other in running_loops(self.accelerator):
             if other.has_ended or other is self:
                 other._signal.end()
         is_nested = self.accelerator.gradient_state.in_dataloader
-        self.settle_accumulation()
+        if not (is_nested and self.looks_like_evaluation()):  # which must not disturb the steps around it
+            self.settle_accumulation()
         self.examples_read = self.fillers_read = 0
         self.has_ended = False
-        self.accelerator.latest_bucket_loop = self
+        shared(self.accelerator).latest_loop = self
         self._signal.begin()
         self._throughput.start()
         try:
@@ -65,7 +66,7 @@ class AcceleratorLoop(UserLoop):
             self.has_ended = True
             # Behind a wrapper the last batches are still to be trained, and `accumulate` must hear of the very last.
             handover = self.handover
-            is_untouched = handover.reads_ahead is None and not is_nested and not self.is_evaluation()
+            is_untouched = handover.reads_ahead is None and not is_nested
             may_be_trained = handover.reads_ahead or is_untouched
             if not (handover.waiting and may_be_trained):
                 self._signal.end()
@@ -75,8 +76,8 @@ class AcceleratorLoop(UserLoop):
         self.examples_read += len(step.indices)
         self.fillers_read += step.fillers
 
-    def is_in_training(self, batch: Any) -> bool:
-        """Whether a batch that is now being trained comes from this loader."""
+    def may_be_in_training(self, batch: Any) -> bool:
+        """Whether a batch that is now being trained could come from this loader."""
         if not self.has_ended or self.handover.reads_ahead:
             return self.handover.in_hand is not None
         # The pass has ended with no batch taken up. Either a wrapper has read all of it ahead, or it was not trained.
@@ -108,21 +109,23 @@ class AcceleratorLoop(UserLoop):
         if self.has_ended:
             self._signal.end()
 
-    def is_evaluation(self) -> bool:
+    def looks_like_evaluation(self) -> bool:
         models = internals.models(self.accelerator)
         in_eval_mode = bool(models) and not any(model.training for model in models)
-        return in_eval_mode or super().is_evaluation()
+        return in_eval_mode or super().looks_like_evaluation()
 
-    def begin_batch(self, step: StepInfo, *, is_taken_up: bool) -> None:
-        if is_taken_up or internals.has_prepared_optimizer(self.accelerator):
-            self.loader.tracker.begin(step.resume_at, partial(self._has_stepped, optimizer_steps(), is_taken_up))
-        else:
-            super().begin_batch(step, is_taken_up=is_taken_up)
+    def begin_batch(self, step: StepInfo) -> None:
+        # In a job that trains, only `take_up` begins a batch. Any other, such as inference, is a plain loop.
+        if not self.has_trained and not internals.has_prepared_optimizer(self.accelerator):
+            super().begin_batch(step)
+
+    def begin_training(self, step: StepInfo) -> None:
+        self.loader.tracker.begin(step.resume_at, partial(self._has_stepped, optimizer_steps()))
 
     def before_optimizer_step(self) -> None:
         self.guard.note_use()
         is_innermost = self.accelerator.gradient_state.active_dataloader is self._signal
-        if is_innermost and not getattr(self.accelerator, "weights_losses", False):
+        if is_innermost and not shared(self.accelerator).has_weighted_loss:
             fix = (
                 "Make token_mean = accelerate_ext.TokenMeanLoss(accelerator, count=...), and call "
                 "token_mean.backward(loss, batch) in place of accelerator.backward(loss)."
@@ -131,19 +134,16 @@ class AcceleratorLoop(UserLoop):
 
     def settle_accumulation(self) -> None:
         """Makes the loader and the Accelerator agree on how many batches make an optimizer step."""
-        accelerator, sizing = self.accelerator, self.loader.sizing
-        setting = accelerator.gradient_accumulation_steps
-        set_by_us = getattr(accelerator, "bucket_accumulation", None)
-        if setting not in (set_by_us, self._users_accumulation):  # the user has changed it since
-            self._users_accumulation = setting
-            sizing.change_accumulation(setting)
-        sizing.set_accumulation(self._users_accumulation)
-        if sizing.is_ours(self.loader.membership.ranks()[0]):
+        accelerator, record, sizing = self.accelerator, shared(self.accelerator), self.loader.sizing
+        if accelerator.gradient_accumulation_steps != (record.our_accumulation or record.users_accumulation):
+            record.users_accumulation = accelerator.gradient_accumulation_steps  # the user has changed it since
+            record.our_accumulation = None
+            sizing.change_accumulation(record.users_accumulation)
+        sizing.set_accumulation(record.users_accumulation)
+        if sizing.keeps_steps:
             needed = self.loader.accumulation
-            sizing.check_no_conflict("gradient_accumulation_steps", self._users_accumulation, needed=needed)
-            accelerator.gradient_accumulation_steps = accelerator.bucket_accumulation = needed
-        elif sizing.saved is not None:
-            accelerator.gradient_accumulation_steps = self._users_accumulation
+            sizing.check_no_conflict("gradient_accumulation_steps", record.users_accumulation, needed=needed)
+            accelerator.gradient_accumulation_steps = record.our_accumulation = needed
 
     def log_throughput(self, step: StepInfo) -> None:
         """Counts a trained batch, and now and then gives the figures to the Accelerator's trackers."""
@@ -158,11 +158,11 @@ class AcceleratorLoop(UserLoop):
             else:
                 tracker.log(figures, step=number)
 
-    def _has_stepped(self, steps_before: int, is_taken_up: bool) -> bool:
+    def _has_stepped(self, steps_before: int) -> bool:
         if optimizer_steps() > steps_before:
             return True
         # A step that the loss scaler skipped counts: its batches are spent, as in an unbroken run.
-        return is_taken_up and self.accelerator.sync_gradients and self.accelerator.optimizer_step_was_skipped
+        return self.accelerator.sync_gradients and self.accelerator.optimizer_step_was_skipped
 
 
 def running_loops(accelerator: Accelerator) -> list[AcceleratorLoop]:
@@ -170,3 +170,13 @@ def running_loops(accelerator: Accelerator) -> list[AcceleratorLoop]:
     signals = accelerator.gradient_state.dataloader_references
     loops = [signal.loop for signal in signals if isinstance(signal, LastBatchSignal)]
     return [loop for loop in loops if loop.accelerator is accelerator]
+
+
+def loops_in_training(accelerator: Accelerator, batch: Any) -> list[AcceleratorLoop]:
+    """The loops over our loaders that a batch which is now being trained comes from."""
+    loops = [loop for loop in running_loops(accelerator) if loop.may_be_in_training(batch)]
+    if len(loops) <= 1:
+        return loops
+    # Other passes are open too, such as a validation that is read a batch at a time.
+    recognized = [loop for loop in loops if loop.handover.has_seen(batch)]
+    return recognized or [loop for loop in loops if not loop.began_as_evaluation] or loops

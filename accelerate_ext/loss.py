@@ -8,7 +8,8 @@ import torch
 from accelerate import Accelerator, DistributedType
 
 from accelerate_ext import internals
-from accelerate_ext.loop import running_loops
+from accelerate_ext.loop import loops_in_training
+from accelerate_ext.shared import shared
 from rankwise.training.counts import Count
 from rankwise.training.weights import LossWeights
 
@@ -47,7 +48,8 @@ class TokenMeanLoss:
         self._weights = LossWeights(count)
         self._weights.counter.watch_models()
         self._saves_divisor = False  # our loaders save it with their position, and others cannot
-        self._number = accelerator.token_mean_losses = getattr(accelerator, "token_mean_losses", -1) + 1
+        self._number = shared(accelerator).losses
+        shared(accelerator).losses += 1
         accelerator.register_save_state_pre_hook(self._save_divisor)
         accelerator.register_load_state_pre_hook(self._load_divisor)
 
@@ -60,8 +62,8 @@ class TokenMeanLoss:
             backward_options: Passed on to `accelerator.backward`, such as `retain_graph=True`.
         """
         accelerator = self._accelerator
-        accelerator.weights_losses = True
-        loops = [loop for loop in running_loops(accelerator) if loop.is_in_training(batch)]
+        shared(accelerator).has_weighted_loss = True
+        loops = loops_in_training(accelerator, batch)
         origins = [(loop.loader, loop.take_up(batch)) for loop in loops]
         self._saves_divisor = len(origins) != 1
         accumulation = accelerator.gradient_accumulation_steps

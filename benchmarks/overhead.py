@@ -7,7 +7,6 @@ import time
 
 import lightning as L
 import torch
-import torch.distributed as dist
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
@@ -17,8 +16,7 @@ from benchmarks.launching import on_ranks
 from benchmarks.length_sets import long_tailed
 from benchmarks.tables import heading, row
 from lightning_ext.demo import quieten
-from rankwise import BucketLoader, PadCollator
-from rankwise.demo import count_labels
+from rankwise import BucketLoader, DistributedBucketSampler, PadCollator
 
 STEP_SECONDS, ROUNDS = 0.05, 24
 
@@ -47,7 +45,7 @@ def through_lightning(module: Steady, loader: DataLoader, ours: bool) -> None:
     callbacks = [
         lightning_ext.Bucketing(),
         lightning_ext.GlobalProgressBar(),
-        lightning_ext.TokenMeanLoss(count_labels),
+        lightning_ext.TokenMeanLoss(count="labels"),
     ]
     quiet = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False, "enable_progress_bar": ours}
     job = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "use_distributed_sampler": False, "max_epochs": 1}
@@ -57,7 +55,7 @@ def through_lightning(module: Steady, loader: DataLoader, ours: bool) -> None:
 def through_accelerate(module: Steady, loader: DataLoader, ours: bool) -> None:
     accelerator = Accelerator(cpu=True)
     model, optimizer = accelerator.prepare(module, module.configure_optimizers())
-    token_mean = accelerate_ext.TokenMeanLoss(accelerator, count=count_labels)
+    token_mean = accelerate_ext.TokenMeanLoss(accelerator, count="labels")
     for batch in accelerate_ext.progress(accelerate_ext.prepare_loader(accelerator, loader)) if ours else loader:
         with accelerator.accumulate(model):
             token_mean.backward(model(batch), batch) if ours else accelerator.backward(model(batch))
@@ -72,7 +70,7 @@ def _measure() -> dict:
     for round in range(ROUNDS):
         for name, framework in (("Lightning", through_lightning), ("Accelerate", through_accelerate)):
             loader = BucketLoader(data, lengths, max_tokens=8192, collate_fn=PadCollator(), seed=0)
-            same = list(loader.buckets.plan(0).batches(dist.get_rank()))
+            same = list(DistributedBucketSampler(lengths, max_tokens=8192, seed=0))
             for ours in (round % 2 == 0, round % 2 == 1):
                 with contextlib.redirect_stdout(io.StringIO()):
                     framework(

@@ -17,7 +17,7 @@ from accelerate import Accelerator
 from accelerate.utils import set_seed
 
 from accelerate_ext import BucketLoader, PadCollator, TokenMeanLoss, prepare_loader, print_once, progress
-from rankwise.demo import LanguageModel, TokenDataset, count_labels, standard_library_texts
+from rankwise.demo import LanguageModel, TokenDataset, standard_library_texts
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def main() -> None:
     data, model = TokenDataset(standard_library_texts(options.examples)), LanguageModel()
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
     loader = prepare_loader(accelerator, BucketLoader(data, data.lengths, max_tokens=4096, collate_fn=PadCollator()))
-    token_mean = TokenMeanLoss(accelerator, count=count_labels)
+    token_mean = TokenMeanLoss(accelerator, count="labels")
 
     losses = []
     for epoch in range(loader.epoch, options.epochs):

@@ -63,24 +63,25 @@ def main() -> None:
     model, optimizer = accelerator.prepare(model.train(), torch.optim.AdamW(model.parameters(), lr=5e-5))
     loader = BucketLoader(data, [len(row) for row in rows], max_tokens=options.max_tokens, collate_fn=PadCollator())
     loader, tally = prepare_loader(accelerator, loader), Tally(len(data))
-    # The model shifts the labels itself, so the first of each row is not predicted.
-    token_mean = TokenMeanLoss(accelerator, count=lambda batch: (batch["labels"][:, 1:] != -100).sum())
+    token_mean = TokenMeanLoss(accelerator, count="labels")
     accelerator.register_for_checkpointing(tally)
     if saved := max(options.checkpoints.glob("step-*"), default=None):
         accelerator.load_state(saved)
 
     for epoch in range(loader.epoch, 1):
         loader.set_epoch(epoch)
-        for batch in (bar := progress(loader)):
-            loss = model(**batch).loss
-            token_mean.backward(loss, batch)
-            optimizer.step()
-            optimizer.zero_grad()
-            bar.log(loss=loss)
+        for batch in progress(loader):
+            with accelerator.accumulate(model):  # on fewer processes, a step needs several batches on each
+                token_mean.backward(model(**batch).loss, batch)
+                optimizer.step()
+                optimizer.zero_grad()
             tally.times[accelerator.gather_for_metrics(loader.step.indices)] += 1
-            stop = loader.step.number == options.stop_after
-            if stop or loader.step.last or loader.step.number % 10 == 0:
-                save(accelerator, options.checkpoints, loader.step.number)
+            if not loader.ends_step:
+                continue
+            step = loader.step.after.optimizer_steps
+            stop = step == options.stop_after
+            if stop or loader.step.last or step % 10 == 0:
+                save(accelerator, options.checkpoints, step)
             if stop:
                 break
     once, more = int((tally.times == 1).sum()), int((tally.times > 1).sum())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -46,7 +47,10 @@ class UserLoop:
         self.handover = Handover()
         self.guard = FillerGuard()
         self.step_loss: StepLoss | None = None  # of the TokenMeanLoss that the loop uses, for the progress bar
-        self._pass_start: Position | None = None
+        self.began_as_evaluation = False  # of the latest pass, like the next
+        self.has_trained = False
+        self._pass_start = loader.start
+        self._start_after_evaluation: Position | None = None
 
     @property
     def step(self) -> StepInfo | None:
@@ -61,7 +65,8 @@ class UserLoop:
         """One pass. A whole one moves the loader to the next epoch, and one that is left early starts over."""
         loader = self.loader
         start = self._pass_start = loader.start
-        evaluation = self.is_evaluation()
+        self.began_as_evaluation = self.looks_like_evaluation()
+        self.has_trained = False
         if not (self.handover.reads_ahead and self.handover.waiting):  # a wrapper may read on into the next epoch
             self.handover = Handover()
         handover = self.handover
@@ -70,7 +75,7 @@ class UserLoop:
         step, finished = None, False
         optimizers.listen(self)
         try:
-            with closing(loader.read(start, evaluation=evaluation)) as batches:
+            with closing(loader.read(start, evaluation=not torch.is_grad_enabled())) as batches:
                 for step, batch in batches:
                     # Not in __iter__, as Lightning buries an error there under its own.
                     refuse_callers(LOADER_MISUSE, depth=WRAPPER_DEPTH)
@@ -87,50 +92,61 @@ class UserLoop:
             if not finished and handover is self.handover and handover.reads_ahead:
                 self.forget_batches()
             if loader.start is start and (finished or (step is not None and step.last)):
-                loader.start = self._next_start(start, step, evaluation=evaluation)
+                self._end_whole_pass(step)
 
     def hand_out(self, step: StepInfo, batch: Any) -> None:
         """Notes a batch that is leaving the loader. It is the one in hand, unless the loop is known to read ahead."""
         self.handover.hand_out(step, batch)
         if not self.handover.reads_ahead:
-            self.begin_batch(step, is_taken_up=False)
+            self.begin_batch(step)
 
     def take_up(self, batch: Any) -> StepInfo:
         """What is known of a batch that the loop is about to train on, even behind a wrapper that reads ahead."""
-        was_reading_ahead = self.handover.reads_ahead
+        loader = self.loader
         step = self.handover.take_up(batch)
-        if self.handover.reads_ahead and not was_reading_ahead and step.number == self._first_number():
-            assert self._pass_start is not None
-            self.loader.tracker.move_to(self._pass_start)  # the batches that were read ahead are not trained
+        if self.handover.reads_ahead and not self.has_trained and self._is_first(step):
+            loader.tracker.move_to(self._pass_start)  # the batches that were read ahead are not trained
+        if step.last and loader.start is self._start_after_evaluation:
+            loader.start = step.resume_at  # the pass was read to its end before it turned out to be for training
         self.guard.note_use()
-        self.loader.is_trained_on = True
-        self.begin_batch(step, is_taken_up=True)
+        self.has_trained = loader.is_trained_on = True
+        self.begin_training(step)
         return step
 
-    def is_evaluation(self) -> bool:
-        """Whether the pass that now begins is for evaluation."""
+    def looks_like_evaluation(self) -> bool:
+        """Whether a pass that begins now is for evaluation, unless the loop goes on to train on it."""
         return not torch.is_grad_enabled()
 
-    def begin_batch(self, step: StepInfo, *, is_taken_up: bool) -> None:
-        """Tells the tracker of the batch in hand. `is_taken_up` says that the loop is seen to train on it."""
+    def begin_batch(self, step: StepInfo) -> None:
+        """Tells the tracker of a batch that is handed out."""
         # A loop that follows our steps has gradients in hand until the step's end.
         is_trained = step.ends_step or not self.loader.loop_accumulates
         self.loader.tracker.begin(step.resume_at, has_stepped=lambda: is_trained)
-        self.loader.is_trained_on |= torch.is_grad_enabled()
+        self.loader.is_trained_on |= not self.began_as_evaluation
+
+    def begin_training(self, step: StepInfo) -> None:
+        """Tells the tracker of a batch that the loop is seen to train on."""
+        self.begin_batch(step)
 
     def before_optimizer_step(self) -> None:
         """Refuses a loop that steps in the middle of one of our optimizer steps."""
         self.guard.note_use()
+        self.has_trained = True
         self.loader.check_loop_accumulates(self.handover.in_hand)
 
-    def _first_number(self) -> int | None:
-        return None if self._pass_start is None else self.loader.batches_before(self._pass_start) + 1
+    def _is_first(self, step: StepInfo) -> bool:
+        start = self._pass_start
+        return (step.epoch, step.number) == (start.epoch, self.loader.batches_before(start) + 1)
 
-    def _next_start(self, start: Position, last: StepInfo | None, *, evaluation: bool) -> Position:
-        if evaluation and not self.loader.is_trained_on:
-            return Position(start.epoch)  # so that evaluation gets the same batches every time
-        if last is None:
-            following = self.loader.next_epoch(start, finished=True)
-            self.loader.tracker.move_to(following)
-            return following
-        return last.resume_at
+    def _end_whole_pass(self, last: StepInfo | None) -> None:
+        loader, start = self.loader, self._pass_start
+        if self.began_as_evaluation and not self.has_trained:
+            # Evaluation gets the same batches every time, and does not move a run that trains on this loader.
+            loader.start = replace(start) if loader.is_trained_on else Position(start.epoch)
+            self._start_after_evaluation = loader.start
+            loader.tracker.move_to(loader.start)
+        elif last is None:
+            loader.start = loader.next_epoch(start, finished=True)
+            loader.tracker.move_to(loader.start)
+        else:
+            loader.start = last.resume_at

@@ -55,9 +55,10 @@ class Handover:
             self.in_hand = step
 
     def has_seen(self, batch: Any) -> bool:
-        """Whether the batch has tensors of one that is waiting."""
+        """Whether the batch has tensors of one that is waiting, or of the one that was taken up last."""
         tensors = _references(batch)
-        return any(_shared(tensors, theirs) for _, theirs in list(self._waiting))
+        known = [*self._waiting.copy(), *filter(None, [self._taken])]
+        return any(_shared(tensors, theirs) for _, theirs in known)
 
     def take_up(self, batch: Any) -> StepInfo:
         """What is known of a batch that the loop now works on. The same batch may be taken up again."""

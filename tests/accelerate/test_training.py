@@ -9,6 +9,7 @@ from tests.toy import (
     GRADIENT_CASES,
     Sequences,
     epoch_ids,
+    flat,
     lengths_of,
     loader_for,
     network,
@@ -93,3 +94,35 @@ def _misuse():
 
 def test_wrong_ways_in_name_the_fix():
     assert run_ranks(_misuse, 2, init=False) == [True, True]
+
+
+def _with_validation(folder, load):
+    accelerator, model = accelerator_for(1), network()
+    loader = prepare_loader(accelerator, loader_for(60, step_tokens=150))
+    validation = prepare_loader(accelerator, loader_for(40, step_tokens=80))
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    token_mean, subsets, orders = TokenMeanLoss(accelerator, count="labels"), [], []
+    if load:
+        accelerator.load_state(folder)
+    model.eval()  # as a pretrained model comes, and some train it so
+    for _ in range(loader.epoch, 2):
+        orders.append([])
+        for batch in loader:
+            with accelerator.accumulate(model):
+                token_mean.backward(mean_loss(model, batch), batch)
+                assert accelerator.sync_gradients == loader.ends_step
+                optimizer.step()
+                optimizer.zero_grad()
+            orders[-1] += loader.step.indices
+            subsets.append([batch["id"].tolist() for _, batch in zip(range(2), validation, strict=False)])
+            if loader.step.number == 2 * loader.accumulation and not load and not loader.epoch:
+                accelerator.save_state(folder)
+        assert sum(len(batch["id"]) for batch in validation) == 40
+    assert orders[0] != orders[1]
+    assert all(subset == subsets[0] for subset in subsets)
+    return subsets[0], flat(model.parameters()).tolist()
+
+
+def test_validation_inside_a_pass_gets_one_subset_and_disturbs_neither_steps_nor_resume(tmp_path):
+    whole, resumed = (run_ranks(_with_validation, 1, tmp_path, load, init=False) for load in (False, True))
+    assert whole == resumed

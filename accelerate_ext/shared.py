@@ -1,0 +1,24 @@
+"""What the loaders and losses of one Accelerator need to know of each other."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate import Accelerator
+
+
+@dataclass
+class Shared:
+    """It is kept on the Accelerator, as `accelerator.rankwise`."""
+
+    users_accumulation: int  # the user's own setting, which a loader may have replaced
+    our_accumulation: int | None = None  # what a loader set last
+    latest_loop: Any = None  # the loop whose pass began last
+    losses: int = 0  # how many TokenMeanLoss objects have been made
+    has_weighted_loss: bool = False  # whether one of them has run a backward pass
+
+
+def shared(accelerator: Accelerator) -> Shared:
+    """This Accelerator's record."""
+    if not hasattr(accelerator, "rankwise"):
+        accelerator.rankwise = Shared(accelerator.gradient_accumulation_steps)
+    return accelerator.rankwise
