@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -24,6 +25,9 @@ class Feed:
         epoch: The Trainer's epoch, or None for evaluation, which gets the same batches every time.
     """
 
+    # Lightning's DeepSpeed strategy wants a batch size here, which only enters its reports.
+    batch_sampler = SimpleNamespace(batch_size=1)
+
     def __init__(self, iterable: Iterable[Any], loader: Loader[Any], *, epoch: int | None) -> None:
         self.iterable = iterable
         self.loader = loader
@@ -44,8 +48,7 @@ class Feed:
     def __getattr__(self, name: str) -> Any:
         # `trainer.train_dataloader` is this object, and users look there for the dataset and the loader's state.
         # Without `load_state_dict` Lightning does not take it for a loader that it should resume by itself.
-        # Its DeepSpeed strategy would ask a `batch_sampler` for a batch size.
-        if name.startswith("_") or name in ("iterable", "loader", "load_state_dict", "batch_sampler"):
+        if name.startswith("_") or name in ("iterable", "loader", "load_state_dict"):
             raise AttributeError(name)
         return getattr(self.iterable if hasattr(self.iterable, name) else self.loader, name)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from accelerate_ext import DistributedBucketSampler, prepare_loader, prepare_rings
+from accelerate_ext import DistributedBucketSampler, TokenMeanLoss, prepare_loader, prepare_rings
 from tests.accelerate.harness import accelerator_for, train
 from tests.ranks import run_ranks
 from tests.toy import (
