@@ -78,7 +78,7 @@ class BucketedTrainer(internals.PrivateOverrides):
         """Counts the epochs and steps to come from the position, as a resumed epoch may be cut otherwise."""
         epochs, per_epoch, *others, max_steps = super().set_initial_training_values(args, dataloader)
         run = self._running()
-        steps_left = run.steps_left() if run.checkpoint.position is not None else None
+        steps_left = run.steps_left() if run.checkpoint.global_step else None
         if steps_left is not None:
             at_epoch_end = run.checkpoint.global_step + steps_left
             if args.max_steps > 0:

@@ -28,7 +28,7 @@ _TRAINER_NAMES = (
 _ARGUMENTS = {
     "_inner_training_loop": ("resume_from_checkpoint",),
     "_run_epoch": (
-        "epoch", "train_dataloader", "steps_in_epoch", "num_update_steps_per_epoch", "trial", "ignore_keys_for_eval",
+        "epoch", "steps_in_epoch", "num_update_steps_per_epoch", "trial", "ignore_keys_for_eval",
         "resume_from_checkpoint",
     ),
 }  # fmt: skip
@@ -78,11 +78,11 @@ class PrivateOverrides(_Parent):
             try:
                 return super()._run_epoch(epoch=epoch, **kwargs)
             except RuntimeError as error:
-                if not run.may_lower_budget(error):
+                if not run.memory.may_lower_budget(error, run.step_in_work()):
                     raise
             # Outside the handler, where the error no longer holds the failed batch's tensors.
             run.lower_budget()
-            kwargs |= {"train_dataloader": self.get_train_dataloader(), "resume_from_checkpoint": None}
+            kwargs["resume_from_checkpoint"] = None  # or its random state would be loaded again
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         step = self.bucket_count.evaluated_step

@@ -120,8 +120,8 @@ class TrainerLoss:
 
     def backward(self, stock_backward: Callable[..., None], loss: torch.Tensor, **options: Any) -> None:
         """Takes the place of `accelerator.backward`."""
-        if self._in_hand is None or self._weights is None:
-            return stock_backward(loss, **options)  # a callback's own
+        assert self._in_hand is not None
+        assert self._weights is not None
         step, terms, accumulation = self._in_hand
         if accumulation > 1 and not self.is_in_stock_step:
             raise RuntimeError(
@@ -136,7 +136,7 @@ class TrainerLoss:
         if self._count.given is None:
             weighted = weighted / accumulation  # as the Trainer would have
         self._weights.weigh(weighted)
-        return stock_backward(weighted, **options)
+        stock_backward(weighted, **options)
 
     def end_batch(self) -> None:
         """Raises if the batch's loss has gone around the weights."""

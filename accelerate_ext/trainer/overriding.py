@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from accelerate.utils import gather, pad_across_processes, recursively_apply
 
 from rankwise.state.position import StepInfo
@@ -29,23 +28,27 @@ def overridden(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def uneven_batches(trainer: Any, in_hand: Callable[[], StepInfo | None]) -> Iterator[None]:
+def uneven_batches(
+    trainer: Any, in_hand: Callable[[], StepInfo | None], before_gathering: Callable[[], None] | None = None
+) -> Iterator[None]:
     """Fits a trainer to batches that differ in size between ranks, and whose losses are each their own mean."""
     accelerator = trainer.accelerator
+
+    def gather_uneven(tensor: Any) -> Any:
+        step = in_hand()
+        if step is None or accelerator.num_processes == 1:
+            return gather(tensor)
+        if before_gathering is not None:
+            before_gathering()
+        return recursively_apply(partial(_gather_rows, step=step), tensor, error_on_other_type=True)
+
     with (
         # Under this setting a trainer multiplies the loss by the number of ranks.
         overridden(trainer.args, "average_tokens_across_devices", False),
         # TRL gathers a value for each example to log, which would hang or abort on uneven batches.
-        overridden(accelerator, "gather", partial(_gather, accelerator, in_hand)),
+        overridden(accelerator, "gather", gather_uneven),
     ):
         yield
-
-
-def _gather(accelerator: Accelerator, in_hand: Callable[[], StepInfo | None], tensor: Any) -> Any:
-    step = in_hand()
-    if step is None or accelerator.num_processes == 1:
-        return gather(tensor)
-    return recursively_apply(partial(_gather_rows, step=step), tensor, error_on_other_type=True)
 
 
 def _gather_rows(tensor: torch.Tensor, *, step: StepInfo) -> torch.Tensor:

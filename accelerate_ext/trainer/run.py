@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+from accelerate.utils.memory import clear_device_cache
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.optimization import GreedyLR
 
@@ -18,6 +18,7 @@ from accelerate_ext.trainer.callback import RankwiseCallback
 from accelerate_ext.trainer.checkpoints import FIRST_KEY, KEY, Checkpoint, read_checkpoint
 from accelerate_ext.trainer.figures import Figures
 from accelerate_ext.trainer.losses import TrainerLoss
+from accelerate_ext.trainer.memory import MemoryWatch
 from accelerate_ext.trainer.overriding import overridden, uneven_batches
 from rankwise.loading.loader import Loader
 from rankwise.planning.lengths import show
@@ -37,6 +38,7 @@ class TrainingRun:
         self.evaluated_at = self.checkpoint.evaluated_at
         self.figures = Figures(args)
         self.loss = TrainerLoss(trainer.bucket_count, self.figures.add_loss)
+        self.memory = MemoryWatch(trainer)
         self.step: StepInfo | None = None  # of the batch in hand
         self._users_accumulation = args.gradient_accumulation_steps
         self._callback = RankwiseCallback()
@@ -64,10 +66,10 @@ class TrainingRun:
         with ExitStack() as stack:
             stack.enter_context(overridden(trainer, "bucket_run", self))
             stack.enter_context(overridden(trainer.args, "gradient_accumulation_steps", self.loader.accumulation))
-            stack.enter_context(uneven_batches(trainer, lambda: self.step if self._is_in_batch else None))
+            stack.enter_context(uneven_batches(trainer, self.step_in_work, before_gathering=self.memory.meet))
             training_step = partial(self.training_step, trainer.training_step)
             stack.enter_context(overridden(trainer, "training_step", training_step))
-            backward = partial(self.loss.backward, trainer.accelerator.backward)
+            backward = partial(self._backward, trainer.accelerator.backward)
             stack.enter_context(overridden(trainer.accelerator, "backward", backward))
             stack.callback(trainer.remove_callback, RankwiseCallback)
             stack.callback(self._close_loader)
@@ -165,6 +167,10 @@ class TrainingRun:
         self.loss.end_batch()
         return loss
 
+    def step_in_work(self) -> StepInfo | None:
+        """The batch whose forward and backward passes are running, if any."""
+        return self.step if self._is_in_batch else None
+
     def note_optimizer_step(self) -> None:
         """Counts the step as trained, even if a loss scaler skipped it: its batches are spent."""
         self._steps_trained += 1
@@ -200,23 +206,6 @@ class TrainingRun:
             schedules=self._schedules.save([trainer.lr_scheduler], self._horizon) if has_users_scheduler else None,
         )
 
-    # These two serve `auto_find_batch_size`.
-
-    def may_lower_budget(self, error: RuntimeError) -> bool:
-        """Whether to go on with smaller batches. It raises for a lack of memory that those would not cure."""
-        if not (self.trainer.args.auto_find_batch_size and should_reduce_batch_size(error)):
-            return False
-        if self.trainer.accelerator.num_processes > 1:
-            reason = "The other ranks cannot be called back from this step. Resume with a smaller max_tokens."
-        elif not self._is_in_batch or self.step is None:
-            reason = "It was not in a batch, so a smaller max_tokens would not help."
-        elif len(self.step.indices) == 1:
-            reason = "The batch held one example. Cut the longest, as with bucketing={'oversize': 'split'}."
-        else:
-            return True
-        # With this message the Trainer does not start over, which would train examples twice.
-        raise RuntimeError(f"Memory ran out, and auto_find_batch_size cannot help. {reason}") from error
-
     def lower_budget(self) -> None:
         """Goes on from the last optimizer step with half the budget, and with the same steps."""
         options = self.loader.source.options
@@ -247,6 +236,14 @@ class TrainingRun:
         self.figures.unit = loader.source.unit
         self.figures.copies = self.trainer.accelerator.num_processes // loader.membership.ranks()[0]
         return loader
+
+    def _backward(self, stock_backward: Callable[..., None], loss: Any, **options: Any) -> None:
+        if not self._is_in_batch:
+            return stock_backward(loss, **options)  # a callback's own
+        self.memory.meet()
+        self.memory.is_reducing = not self._waiting
+        self.loss.backward(stock_backward, loss, **options)
+        self.memory.is_reducing = False
 
     def _read(self, *, is_followed: bool) -> Generator[Any, None, None]:
         with closing(self.loader.read(self.loader.start)) as batches:

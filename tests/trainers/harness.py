@@ -1,5 +1,6 @@
 """Tiny real models, their data, and a trainer that records what it trains."""
 
+import contextlib
 import os
 import tempfile
 
@@ -24,6 +25,10 @@ NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 
 
 def on_ranks(function, world, *args):
+    """One rank runs in this process, which has transformers loaded already."""
+    if world == 1:
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), torch.random.fork_rng():
+            return [_on_cpu(function, args)]
     return run_ranks(_on_cpu, world, function, args, init=False, timeout=170)
 
 

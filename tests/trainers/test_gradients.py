@@ -219,6 +219,7 @@ def _with_fillers():
     return data, train(trainer), trainer.state.num_input_tokens_seen
 
 
+@pytest.mark.slow
 def test_fillers_count_in_no_gradient_and_no_figure():
     (data, first, tokens), (_, second, _) = on_ranks(_with_fillers, 2)
 
