@@ -12,6 +12,7 @@ from tests.toy import (
     flat,
     lengths_of,
     loader_for,
+    mean_loss,
     network,
     worst_error,
 )
