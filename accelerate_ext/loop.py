@@ -14,7 +14,7 @@ from rankwise.loading.loader import Loader
 from rankwise.loading.loop import UserLoop
 from rankwise.progress.throughput import Throughput
 from rankwise.state.position import StepInfo
-from rankwise.training.optimizers import optimizer_steps
+from rankwise.training.optimizers import optimizer_steps, stop_listening
 from rankwise.training.weights import UNWEIGHTED
 
 _LOG_EVERY = 50  # optimizer steps, as in Lightning
@@ -124,8 +124,9 @@ class AcceleratorLoop(UserLoop):
 
     def before_optimizer_step(self) -> None:
         self.guard.note_use()
-        is_innermost = self.accelerator.gradient_state.active_dataloader is self._signal
-        if is_innermost and not shared(self.accelerator).has_weighted_loss:
+        if shared(self.accelerator).has_weighted_loss:
+            stop_listening(self)  # there is nothing more to check in this pass
+        elif self.accelerator.gradient_state.active_dataloader is self._signal:
             fix = (
                 "Make token_mean = accelerate_ext.TokenMeanLoss(accelerator, count=...), and call "
                 "token_mean.backward(loss, batch) in place of accelerator.backward(loss)."

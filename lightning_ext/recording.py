@@ -10,7 +10,7 @@ from lightning_ext import deepspeed, internals
 from lightning_ext.checkpoint import Counters, Entry, Owed
 from lightning_ext.feed import Feed, feeds_among
 from rankwise.distributed.collectives import gather_objects
-from rankwise.state.randomness import random_state
+from rankwise.state.randomness import random_state, torch_random_state
 from rankwise.state.tracker import Tracker
 
 
@@ -35,7 +35,7 @@ class FitRecorder:
         self._begun = _Place(Counters(0, 0, 0, 0), ())
         self._tracker = Tracker(self._begun)
         self._batch_has_ended = False
-        self._random_state: dict[str, Any] | None = None  # at the start of the optimizer step in progress
+        self._random_state: dict[str, Any] = {}  # at the start of the optimizer step in progress
 
     def start_at(self, trainer: Trainer, counters: Counters, cycles: tuple[int, ...] | None = None) -> None:
         """Starts following from a place at which nothing is in work."""
@@ -52,8 +52,10 @@ class FitRecorder:
         """Call when the feeds have taken up a training batch."""
         if not self.feeds:
             return
-        if self._tracker.trained == self._begun:
-            self._random_state = random_state(trainer.strategy.root_device)
+        if self._tracker.trained is self._begun:
+            # Checkpoints are seldom taken inside a batch, but often between the batches of one step.
+            take = torch_random_state if trainer.accumulate_grad_batches == 1 else random_state
+            self._random_state = take(trainer.strategy.root_device)
         has_stepped = partial(self._has_stepped, trainer, _optimizer_steps(trainer))
         closes_epoch = internals.closes_epoch(trainer)
         cycles = list(self._begun.cycles)
@@ -100,8 +102,10 @@ class FitRecorder:
         for feed, cycle in zip(self.feeds, trained.cycles, strict=True):
             exhausted = feed.loader.tracker.trained.epoch > trained.counters.epoch
             loaders.append({"cycle": cycle, "exhausted": exhausted, "position": feed.loader.state_dict()})
-        between_steps = trained == self._begun
-        own_state = random_state(trainer.strategy.root_device) if between_steps else self._random_state
+        between_steps = trained is self._begun
+        own_state = random_state(trainer.strategy.root_device)
+        if not between_steps:
+            own_state |= self._random_state
         return Entry(
             counters=trained.counters,
             loaders=loaders,

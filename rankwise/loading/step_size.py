@@ -1,6 +1,7 @@
 """Decides how large a loader's optimizer steps are: by `step_tokens`, by a resumed run, or by the hardware."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -76,10 +77,11 @@ class StepSizing:
 
     def budget(self, replicas: int) -> float:
         """The budget of one optimizer step over all ranks."""
-        size = self.in_use(replicas)
-        if size is None:
-            return float(np.sum(self.step_tokens))  # type: ignore[arg-type]
-        return size.replicas * size.accumulation * float(np.sum(size.max_tokens))
+        if self.step_tokens is not None:
+            return _both_sides(self.step_tokens)
+        if self.saved is not None:
+            return self.saved.replicas * self.saved.accumulation * _both_sides(self.saved.max_tokens)
+        return replicas * self._accumulation * _both_sides(self._max_tokens)
 
     def announce(self, replicas: int, accumulation: int) -> None:
         """Says once, on rank zero, that a resume keeps the saved step's size."""
@@ -119,6 +121,10 @@ class StepSizing:
     def _describe(self, size: StepSize) -> str:
         budget = "" if self._max_tokens is _NO_BUDGET else f", max_tokens {show(size.max_tokens)}"
         return f"ranks {size.replicas}, accumulation {size.accumulation}{budget}"
+
+
+def _both_sides(budget: Any) -> float:
+    return sum(budget) if isinstance(budget, tuple) else budget
 
 
 def recount(batches: int, *, before: int | None, now: int) -> int:

@@ -80,12 +80,10 @@ class BatchMaker(DatasetProxy):
 
     def _read(self, indices: list[int]) -> tuple[Any, list[int], list[BadExample]]:
         """The examples that can be read, their indices, and the others."""
-        reads_many = bool(getattr(self._dataset, "__getitems__", None))
-        if reads_many:
-            try:
-                return read_examples(self._dataset, indices), indices, []
-            except Exception:
-                pass  # reading them one by one shows which is at fault
+        try:
+            return read_examples(self._dataset, indices), indices, []
+        except Exception:
+            pass  # reading them one by one shows which is at fault
         found = []
         skipped = []
         for index in indices:

@@ -204,6 +204,11 @@ class IndexedSource(Source):
         return self._resumed[1:]
 
     def _load(self, requests: Iterator[BatchRequest], context: ReadContext, seed_key: Sequence[int]) -> Iterator[Any]:
+        if not context.workers.num_workers and not context.workers.pin_memory:
+            # A DataLoader would only add its own time to each step.
+            maker = self.batch_maker(context.collate_fn, skip=context.skips_bad_examples)
+            yield from (maker[request] for request in requests)
+            return
         # A pass takes the idle workers for itself, so that one inside another, as in validation, gets its own.
         idle, self._idle_workers = self._idle_workers, None
         if idle is None:

@@ -10,11 +10,13 @@ import torch
 def random_state(device: torch.device) -> dict[str, Any]:
     """The state of Python's, NumPy's and torch's streams, and of the stream on `device`."""
     kind, keys, *rest = np.random.get_state()
-    state = {
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tobytes(), *rest),
-        "torch": torch.get_rng_state(),
-    }
+    numpy_state = (kind, np.asarray(keys).tobytes(), *rest)
+    return {"python": random.getstate(), "numpy": numpy_state, **torch_random_state(device)}
+
+
+def torch_random_state(device: torch.device) -> dict[str, Any]:
+    """torch's part of `random_state`, which is the one that is quick enough to take at every step."""
+    state = {"torch": torch.get_rng_state()}
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state

@@ -41,7 +41,7 @@ def _register_hooks() -> None:
 
 
 def _tell_listeners(*_: Any) -> None:
-    for listener in list(_listeners):
+    for listener in list(_listeners) if _listeners else ():
         listener.before_optimizer_step()
 
 

@@ -103,6 +103,8 @@ class LossWeights:
         assert batch is not None
         self.counter.stop_watching()
         terms = 0.0 if batch.filler else batch.count()
+        if is_on_host(terms):
+            terms = _read(terms)  # it costs no wait there, and spares several tensor operations
         if self.counter.count is None:
             weight = terms  # the user's own scale, but nothing for a filler
         else:
@@ -111,7 +113,10 @@ class LossWeights:
             batch.losses += 1
             is_only_loss = batch.losses == 1
             self.step_loss.add(loss, terms, scale=was_divided_by, ends_step=batch.ends_step, is_only_loss=is_only_loss)
-        loss.register_hook(lambda gradient: (gradient * weight).to(gradient.dtype))
+        if isinstance(weight, torch.Tensor):
+            loss.register_hook(lambda gradient: (gradient * weight).to(gradient.dtype))
+        else:
+            loss.register_hook(lambda gradient: gradient * weight)
         if isinstance(weight, torch.Tensor) or weight == 0:
             _silence_empty_mean(loss, weight)
 
@@ -154,6 +159,11 @@ class LossWeights:
                 f"so that the run is the same on any ranks. It failed on one: {error!r}. Make what it needs in "
                 "collate_fn, or give count='examples'."
             ) from error
+
+
+def is_on_host(terms: Number) -> bool:
+    """Whether a count can be read without waiting for a device."""
+    return not isinstance(terms, torch.Tensor) or terms.is_cpu
 
 
 def _read(terms: Number) -> float:

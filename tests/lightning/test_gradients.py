@@ -6,6 +6,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
 from lightning_ext import RingDDPStrategy, TokenMeanLoss
+from rankwise.training import weights
 from tests.lightning.harness import Recorder, SaveEachBatch, trainer_for
 from tests.ranks import run_ranks
 from tests.toy import (
@@ -32,6 +33,8 @@ def _fit(world, lengths, unlabelled=(), window=1, module=None, **options):
 
 
 def _all_cases(world):
+    if world == 2:
+        weights.is_on_host = lambda terms: False  # as on a GPU, where the count stays a tensor
     return {name: _fit(world, *case) for name, case in GRADIENT_CASES.items()}
 
 
@@ -94,6 +97,7 @@ def test_a_data_ring_gives_the_dataloader_rank_and_the_weights():
 
 
 def _collectives():
+    weights.is_on_host = lambda terms: False
     counts = []
     for count in (None, count_labels):
         trainer = trainer_for(2, [TokenMeanLoss(count)], accumulate_grad_batches=2)
