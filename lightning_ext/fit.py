@@ -60,6 +60,9 @@ class Fit:
 
     def save(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """Adds our entry to a checkpoint. Every rank must call."""
+        if self._loaded is not None and self._loaded.loaders is not None:
+            write_entry(self._loaded, checkpoint)  # training has not started since the resume
+            return
         if not self.recorder.feeds:
             return
         entry = self.recorder.entry(trainer)

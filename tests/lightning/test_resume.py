@@ -125,3 +125,12 @@ def test_a_checkpoint_with_no_position_goes_on_in_whole_epochs(tmp_path, name, f
     torch.save(checkpoint, tmp_path / "bare.ckpt")
     resumed = fit(loader_for(FIVE_BATCHES), tmp_path / "bare.ckpt")
     assert [record[::2] for record in resumed.trained] == [record[::2] for record in whole.trained[5 * first_epoch :]]
+
+
+def test_a_position_survives_a_run_that_had_nothing_to_train(tmp_path):
+    first = fit(loader_for(FIVE_BATCHES), callbacks=[SaveEachBatch(tmp_path, only=2)], max_steps=2)
+    idle = trainer_for(max_steps=2)
+    idle.fit(Recorder(), loader_for(FIVE_BATCHES), ckpt_path=tmp_path / "2.ckpt")
+    idle.save_checkpoint(tmp_path / "again.ckpt")
+    second = fit(loader_for(FIVE_BATCHES), tmp_path / "again.ckpt")
+    assert epoch_ids([first.trained, second.trained], 0) == list(range(10))
