@@ -16,6 +16,7 @@ from rankwise.sources.pieces import Pieces
 from rankwise.state.position import PositionError, StepInfo
 from rankwise.training.budget import find_max_tokens
 from rankwise.training.packing_check import check_packing
+from rankwise.training.quadratic import find_quadratic_length
 from rankwise.watchdog.watchdog import Watchdog
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "check_packing",
     "compute_lengths",
     "find_max_tokens",
+    "find_quadratic_length",
     "print_once",
     "read_lengths",
 ]

@@ -23,6 +23,7 @@ from rankwise.state.tracker import Tracker
 from rankwise.training.divisor import Divisors
 from rankwise.training.metrics import FillerGuard
 from rankwise.training.schedules import Horizon
+from rankwise.training.waiting import WaitWatch
 
 Batch = TypeVar("Batch")
 
@@ -57,6 +58,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
         self.start = Position(0)  # of the pass in progress, or else of the next
         self.tracker = Tracker(self.start)
         self.divisors = Divisors()
+        self.wait_watch = WaitWatch()
         self.loop: Loop = UserLoop(self)
         self.is_trained_on = False
         self.loop_accumulates = False  # whether the loop has shown that it follows our optimizer steps
@@ -166,6 +168,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
         if earlier is not self:
             trained = earlier.tracker.trained
             self.sizing.follow(earlier.sizing)
+            self.wait_watch = earlier.wait_watch
             self.move_to(Position(trained.epoch, tokens=trained.tokens, optimizer_steps=trained.optimizer_steps))
 
     def horizon(self, *, processes: int) -> Horizon:

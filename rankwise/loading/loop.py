@@ -83,6 +83,7 @@ class UserLoop:
                     if has_peers or step.filler:
                         guard.hand_out(step)
                     self.hand_out(step, batch)
+                    loader.wait_watch.start(step)
                     yield batch
                     guard.hand_back(step)
             finished = True

@@ -2,8 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,96 +10,118 @@ import torch
 
 from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.bucket_loader import BucketLoader
-from rankwise.planning import Planner
+from rankwise.planning import Planner, PlanOptions
+from rankwise.planning.arrays import Floats
 from rankwise.planning.cost import example_costs, over_budget, padded_lengths
-from rankwise.sources.batch_maker import BatchRequest
-from rankwise.sources.indexed import IndexedSource
-from rankwise.training.predictions import portable
+from rankwise.training.trials import indexed_source, restoring, trial_batch
+
+_PRECISION = 0.02  # the search ends once the limit is known to within this share
+_OUT_OF_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
 
 
 def find_max_tokens(
-    loader: BucketLoader,
+    loader: BucketLoader[Any],
     step: Callable[[Any], Any],
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
     *,
     margin: float = 0.1,
 ) -> int:
-    """The largest `max_tokens` whose worst batches `step` survives on every rank, less `margin`.
+    """Finds the largest `max_tokens` whose worst batches your training step survives on every rank.
 
-    The search starts at the loader's own budget. `step(batch)` runs forward, backward and the optimizer with no
-    collective, so call this before wrapping the model. Every rank must call. Weights, buffers, gradients, the
-    optimizer and torch's random streams are left as they were.
+    Every rank must call, and all get the same value. Ranks may run out of memory at different budgets, so `step`
+    must hold no collective: call this before wrapping the model. Weights, buffers, gradients, the optimizer and
+    torch's random streams are left as they were.
+
+    Args:
+        loader: Gives the data, `collate_fn` and options, and the budget that the search starts at. It is not changed.
+        step: Takes a batch as the loader yields it, and runs forward, backward and the optimizer.
+        model: The model that `step` trains.
+        optimizer: The optimizer that `step` uses, if any.
+        margin: The share by which the result stays below the largest budget that fitted.
+
+    Raises:
+        MemoryError: If on some rank even the longest example alone does not fit.
+
+    Example:
+        >>> def step(batch):
+        ...     model(batch).backward()
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
+        >>> find_max_tokens(loader, step, model, optimizer)
+        14745
     """
-    assert isinstance(loader.source, IndexedSource)
-    lengths, options = loader.source.lengths, loader.source.options
-    if isinstance(options.max_tokens, tuple) or not 0 <= margin < 1:
+    source = indexed_source(loader, caller="find_max_tokens")
+    lengths, options = source.lengths, source.options
+    if not isinstance(options.max_tokens, float) or not 0 <= margin < 1:
         raise ValueError(
             f"The search needs one budget and a margin from 0 to below 1, not max_tokens={options.max_tokens} and "
             f"margin={margin}. Search with one budget for both sides."
         )
-    make = loader.source.batch_maker(loader.collate_fn, skip=loader.skipped.share > 0)
-    costs = example_costs(padded_lengths(lengths, options), options)
-    longest = costs.max() if options.oversize == "error" else costs[~over_budget(lengths, options)].max(initial=1)
-    least = math.ceil(longest) * getattr(options.buckets, "batch_multiple", 1) or 1
-    most = least * min(len(lengths), options.max_batch_size or len(lengths))
-
-    proven = 0
+    replicas = loader.membership.ranks()[0]
+    least, most = _budget_range(lengths, options)
+    survived = [0]  # the costliest batch of each budget that fitted
 
     def fits(budget: int) -> bool:
-        nonlocal proven
-        batches, cost = Planner(
-            lengths, replace(options, max_tokens=budget), loader.membership.ranks()[0]
-        ).worst_batches()
+        trial_options = replace(options, max_tokens=budget)
+        batches, top_cost = Planner(lengths, trial_options, replicas).worst_batches()
         try:
             # Twice, as the first step makes the optimizer's state and only later ones hold it throughout.
             for indices, shape in batches * 2:
-                step(make[BatchRequest(indices, shape, seed_key=(), epoch=None)].batch)
+                step(trial_batch(loader, trial_options, indices, shape))
         except (RuntimeError, MemoryError) as error:
-            if not _out_of_memory(error):
+            if not _is_out_of_memory(error):
                 raise
         else:
-            # Evening out may leave every batch below the budget, and only what ran is known to fit.
-            proven = max(proven, least, math.ceil(cost))
+            # The planner may leave every batch below the budget, and only what ran is known to fit.
+            survived.append(max(least, math.ceil(top_cost)))
             return True
+        # Not in the except block, whose traceback still holds the failed step's tensors.
         model.zero_grad()
         gc.collect()
         torch.cuda.empty_cache()
         return False
 
-    good, bad, budget = 0, most + 1, min(max(int(options.max_tokens), least), most)  # type: ignore[arg-type]
-    with _restoring(model, optimizer):
-        while good < most and bad > least and bad - good > max(1, good // 50):
-            good, bad = (budget, bad) if fits(budget) else (good, budget)
-            budget = max(least, min((good + bad) // 2, 2 * good or bad))
-    found = gather_objects(proven)
-    if not min(found):
+    with restoring(model, optimizer):
+        _search(fits, first=int(options.max_tokens), least=least, most=most)
+    by_rank = gather_objects(max(survived))
+    if 0 in by_rank:
         raise MemoryError(
-            f"On rank {found.index(0)} even max_tokens={least}, which the longest example needs, runs out of "
+            f"On rank {by_rank.index(0)} even max_tokens={least}, which the longest example needs, runs out of "
             "memory. Shorten or drop the longest examples, or shrink the model."
         )
-    return max(least, int(min(found) * (1 - margin)))
+    return max(least, int(min(by_rank) * (1 - margin)))
 
 
-def _out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(sign in str(error) for sign in signs)
+def _budget_range(lengths: Floats, options: PlanOptions) -> tuple[int, int]:
+    """The budget that the longest example needs, and the one past which no batch can grow."""
+    costs = example_costs(padded_lengths(lengths, options), options)
+    if options.oversize != "error":
+        costs = costs[~over_budget(lengths, options)]
+    fewest_rows = getattr(options.buckets, "batch_multiple", 1)
+    least = math.ceil(costs.max(initial=1)) * fewest_rows
+    most_rows = min(len(lengths), options.max_batch_size or len(lengths))
+    return least, least * most_rows
 
 
-@contextmanager
-def _restoring(model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> Iterator[None]:
-    """The copies wait on the CPU, so that they take none of the memory being measured."""
-    tensors = [*model.parameters(), *model.buffers()]
-    values, gradients = portable(tensors), portable([tensor.grad for tensor in tensors])
-    state = None if optimizer is None else portable(optimizer.state_dict())
-    model.zero_grad()
-    try:
-        with torch.random.fork_rng(list({t.device.index for t in tensors if t.is_cuda})):
-            yield
-    finally:
-        with torch.no_grad():
-            for tensor, value, gradient in zip([*model.parameters(), *model.buffers()], values, gradients, strict=True):
-                tensor.copy_(value)
-                tensor.grad = None if gradient is None else gradient.to(tensor.device)
-        if optimizer is not None and state is not None:
-            optimizer.load_state_dict(state)
+def _search(fits: Callable[[int], bool], *, first: int, least: int, most: int) -> None:
+    """Doubles the budget until one does not fit, and then bisects."""
+    largest_fit = 0
+    smallest_failure = most + 1
+    budget = min(max(first, least), most)
+    while True:
+        if fits(budget):
+            largest_fit = budget
+        else:
+            smallest_failure = budget
+        is_close = smallest_failure - largest_fit <= max(1, largest_fit * _PRECISION)
+        if is_close or smallest_failure == least:
+            return
+        middle = (largest_fit + smallest_failure) // 2
+        budget = min(middle, 2 * largest_fit) if largest_fit else max(middle, least)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+        return True
+    return any(message in str(error) for message in _OUT_OF_MEMORY_MESSAGES)

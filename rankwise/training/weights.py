@@ -102,6 +102,8 @@ class LossWeights:
         batch = self._in_hand
         assert batch is not None
         self.counter.stop_watching()
+        if batch.loader is not None and batch.step is not None:
+            batch.loader.wait_watch.stop(batch.loader, batch.step, loss.device)
         terms = 0.0 if batch.filler else batch.count()
         if is_on_host(terms):
             terms = _read(terms)  # it costs no wait there, and spares several tensor operations

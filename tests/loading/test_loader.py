@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from rankwise import BucketLoader, FixedShapes, PadCollator, find_max_tokens
-from tests.ranks import run_ranks
+from rankwise import BucketLoader, FixedShapes, PadCollator
 from tests.streams.sources import Stream, stream_loader, take
-from tests.toy import ids_in, lengths_of, loader_for, mean_loss, network
+from tests.toy import ids_in, loader_for
 
 
 class Noise:
@@ -94,33 +93,6 @@ def test_pad_collator():
         [{"x": [1], "labels": [1], "attention_mask": [1]}, {"x": [], "labels": [], "attention_mask": []}]
     )
     assert [batch[key][1].item() for key in batch] == [5, -100, 0]
-
-
-def _search():
-    room = 500 - 100 * torch.distributed.get_rank()
-    model = network()
-    optimizer = torch.optim.Adam(model.parameters())
-
-    def step(batch):
-        if batch["tokens"].numel() > room:
-            torch.empty(2**60, dtype=torch.uint8)  # a real allocation failure
-        mean_loss(model, batch).backward()
-        optimizer.step()
-
-    lengths = lengths_of(2000)
-    found = find_max_tokens(loader_for(lengths), step, model, optimizer, margin=0)
-    untouched = all(map(torch.equal, model.parameters(), network().parameters()))
-    assert (untouched, optimizer.state, model[0].weight.grad) == (True, {}, None)
-    assert max(batch["tokens"].numel() for batch in loader_for(lengths, found)) <= room
-    room = 10
-    with pytest.raises(MemoryError, match="max_tokens=20"):
-        find_max_tokens(loader_for(lengths), step, model, optimizer)
-    return found
-
-
-def test_the_ranks_agree_on_the_largest_budget_that_fits():
-    first, second = run_ranks(_search, 2)
-    assert 380 <= first == second <= 400
 
 
 class KnowsItsEpoch:

@@ -1,0 +1,65 @@
+"""Runs the user's training step on trial batches, and leaves no trace of it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from rankwise.loading.collating import LoaderCollator
+from rankwise.loading.loader import Loader
+from rankwise.planning import PlanOptions
+from rankwise.sources.batch_maker import BatchRequest
+from rankwise.sources.indexed import IndexedSource
+from rankwise.training.predictions import portable
+
+
+def indexed_source(loader: Loader[Any], *, caller: str) -> IndexedSource:
+    """The loader's source, which must know every length for trial batches to be chosen from it."""
+    source = getattr(loader, "source", None)
+    if not isinstance(source, IndexedSource):
+        raise TypeError(
+            f"{caller} chooses its batches by length, and a {type(loader).__name__} does not know its lengths. Give "
+            "it a BucketLoader. For a stream, make one from a sample of the examples that includes the longest."
+        )
+    return source
+
+
+def trial_batch(loader: Loader[Any], options: PlanOptions, indices: list[int], shape: Sequence[int] | None) -> Any:
+    """These examples, collated as a loader with these options would."""
+    source = loader.source
+    assert isinstance(source, IndexedSource)
+    maker = source.batch_maker(LoaderCollator(loader.collate_fn, options), skip=loader.skipped.share > 0)
+    return maker[BatchRequest(indices, shape, seed_key=(), epoch=None, lengths=source.lengths[indices])].batch
+
+
+def accelerators_of(model: torch.nn.Module) -> set[torch.device]:
+    """The devices other than the CPU that hold a part of the model."""
+    return {tensor.device for tensor in _tensors_of(model) if tensor.device.type not in ("cpu", "meta")}
+
+
+@contextmanager
+def restoring(model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> Iterator[None]:
+    """Puts back the weights, buffers, gradients, optimizer state and torch's random streams.
+
+    The copies wait on the CPU, so that they take none of the memory that is being measured.
+    """
+    values = portable(_tensors_of(model))
+    gradients = portable([tensor.grad for tensor in _tensors_of(model)])
+    optimizer_state = None if optimizer is None else portable(optimizer.state_dict())
+    cuda_indices = [device.index for device in accelerators_of(model) if device.type == "cuda"]
+    model.zero_grad()
+    try:
+        with torch.random.fork_rng(cuda_indices):
+            yield
+    finally:
+        with torch.no_grad():
+            for tensor, value, gradient in zip(_tensors_of(model), values, gradients, strict=True):
+                tensor.copy_(value)
+                tensor.grad = None if gradient is None else gradient.to(tensor.device)
+        if optimizer is not None and optimizer_state is not None:
+            optimizer.load_state_dict(optimizer_state)
+
+
+def _tensors_of(model: torch.nn.Module) -> list[torch.Tensor]:
+    return [*model.parameters(), *model.buffers()]
