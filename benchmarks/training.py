@@ -1,6 +1,9 @@
-"""Real tokens a second when the demo's transformer trains on two CPU ranks."""
+"""Real tokens a second when a transformer trains on two CPU ranks, and what fair steps cost against "synced"."""
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import lightning as L
 import numpy as np
@@ -15,16 +18,11 @@ from benchmarks import peers
 from benchmarks.launching import on_ranks
 from benchmarks.tables import heading, row
 from lightning_ext.demo import fit, quieten
-from rankwise import BucketLoader, PadCollator
+from rankwise import BucketLoader, PadCollator, find_quadratic_length
 from rankwise.demo import LanguageModel, TokenDataset, count_labels, standard_library_texts
 
-BUDGET, ROUNDS, QUADRATIC = 4096, 3, 2048
-OURS = {
-    "rankwise": {},
-    "rankwise, per_rank": {"order": "per_rank"},
-    "rankwise, quadratic_length": {"quadratic_length": QUADRATIC},
-    "rankwise, quadratic_length, per_rank": {"quadratic_length": QUADRATIC, "order": "per_rank"},
-}
+BUDGET, ROUNDS, STOCK_STEPS = 4096, 3, 40
+STOCK, SYNCED = "stock loader", 'rankwise, order="synced"'
 
 
 class StepClock(L.Callback):
@@ -41,17 +39,17 @@ class StepClock(L.Callback):
         self.tokens.append(int(count_labels(batch)))
 
 
-def through_lightning(loader: DataLoader, clock: StepClock) -> None:
-    ours = [lightning_ext.Bucketing(), lightning_ext.TokenMeanLoss(count_labels)] * isinstance(loader, BucketLoader)
-    fit(loader, [*ours, clock], max_epochs=1, use_distributed_sampler=False)
+def through_lightning(model: torch.nn.Module, loader: DataLoader, clock: StepClock) -> None:
+    ours = [lightning_ext.Bucketing(), lightning_ext.TokenMeanLoss("labels")] * isinstance(loader, BucketLoader)
+    fit(loader, [*ours, clock], model=model, max_epochs=1, use_distributed_sampler=False)
 
 
-def through_accelerate(loader: DataLoader, clock: StepClock) -> None:
-    accelerator, model, token_mean = Accelerator(cpu=True), LanguageModel(), None
+def through_accelerate(model: torch.nn.Module, loader: DataLoader, clock: StepClock) -> None:
+    accelerator, token_mean = Accelerator(cpu=True), None
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
     if isinstance(loader, BucketLoader):
         loader = accelerate_ext.prepare_loader(accelerator, loader)
-        token_mean = accelerate_ext.TokenMeanLoss(accelerator, count=count_labels)
+        token_mean = accelerate_ext.TokenMeanLoss(accelerator, count="labels")
     for batch in loader:
         loss = model(batch)
         token_mean.backward(loss, batch) if token_mean else accelerator.backward(loss)
@@ -60,23 +58,60 @@ def through_accelerate(loader: DataLoader, clock: StepClock) -> None:
         clock.tick(batch)
 
 
-def _measure(texts: list[str], peer_shares: dict[str, peers.Shares]) -> dict:
+@dataclass
+class Setting:
+    """A model, its texts, and the framework that trains it."""
+
+    name: str
+    make_model: Callable[[], torch.nn.Module]
+    texts: list[str]
+    framework: Callable[[torch.nn.Module, DataLoader, StepClock], None]
+
+
+def _measured_cost(setting: Setting, loader: BucketLoader) -> float | None:
+    model = setting.make_model()
+    return find_quadratic_length(loader, lambda batch: model(batch).backward(), model)
+
+
+def _loaders(setting: Setting, data: TokenDataset) -> tuple[dict[str, Callable[[], DataLoader]], float | None]:
+    """A maker of each loader, and the measured `quadratic_length`."""
+    lengths = np.array(data.lengths)
+    ours = partial(BucketLoader, data, lengths, max_tokens=BUDGET, collate_fn=PadCollator(), seed=0)
+    quadratic_length = _measured_cost(setting, ours())
+    # The budget rises with the mean cost of a token, so that a step holds as many tokens as before.
+    cost_budget = BUDGET * (1 + np.average(lengths, weights=lengths) / (quadratic_length or np.inf))
+
+    def peer(shares: peers.Shares) -> Callable[[], DataLoader]:
+        # Its batches are made beforehand, which leaves its sampler's own time out.
+        return partial(DataLoader, data, batch_sampler=shares[dist.get_rank()], collate_fn=PadCollator())
+
+    loaders = {
+        STOCK: peer([share[:STOCK_STEPS] for share in peers.stock(lengths, BUDGET, 2, 0)]),
+        **{f"Lhotse, {count} buckets": peer(peers.lhotse(lengths, BUDGET, 2, 0, count)) for count in (30, 100)},
+        SYNCED: partial(ours, order="synced"),
+        "rankwise": ours,
+        "rankwise, measured cost": partial(
+            ours, max_tokens=cost_budget, quadratic_length=quadratic_length, oversize="alone"
+        ),
+    }
+    return loaders, quadratic_length
+
+
+def _measure(settings: list[Setting], rounds: int) -> list[tuple[dict[str, float], float | None, float]]:
+    """For each setting, the loaders' rates, the measured `quadratic_length`, and attention's share of the work."""
     quieten()
-    data, clocks = TokenDataset(texts), {}
-    for _ in range(ROUNDS):
-        for framework in (through_lightning, through_accelerate):
-            for name in (*peer_shares, *OURS):
-                if name in OURS:
-                    loader = BucketLoader(
-                        data, data.lengths, max_tokens=BUDGET, collate_fn=PadCollator(), seed=0, **OURS[name]
-                    )
-                else:
-                    loader = DataLoader(
-                        data, batch_sampler=peer_shares[name][dist.get_rank()], collate_fn=PadCollator()
-                    )
-                framework(loader, clock := StepClock())
-                clocks.setdefault(name, {}).setdefault(framework, []).append(clock)
-    return {name: [_rate(runs) for runs in both.values()] for name, both in clocks.items()}
+    results = []
+    for setting in settings:
+        data = TokenDataset(setting.texts)
+        loaders, quadratic_length = _loaders(setting, data)
+        clocks = {name: [StepClock() for _ in range(rounds)] for name in loaders}
+        for round_number in range(rounds):
+            for name, make_loader in loaders.items():
+                setting.framework(setting.make_model(), make_loader(), clocks[name][round_number])
+        attention = np.average(data.lengths, weights=data.lengths) / (quadratic_length or np.inf)
+        rates = {name: _rate(runs) for name, runs in clocks.items()}
+        results.append((rates, quadratic_length, attention / (1 + attention)))
+    return results
 
 
 def _rate(runs: list[StepClock]) -> float:
@@ -85,16 +120,19 @@ def _rate(runs: list[StepClock]) -> float:
     return int(tokens) / np.diff([run.ends for run in runs]).min(axis=0).sum()
 
 
-def run() -> None:
-    texts = standard_library_texts(7000)
-    lengths = np.array(TokenDataset(texts).lengths)
-    # The peers' batches are made beforehand, which leaves their samplers' own time out.
-    shares = {"stock loader": [share[:150] for share in peers.stock(lengths, BUDGET, 2, 0)]}
-    shares |= {f"Lhotse, {count} buckets": peers.lhotse(lengths, BUDGET, 2, 0, count) for count in (30, 50, 100)}
-    rates = {name: np.array(both) for name, both in on_ranks(2, _measure, texts, shares)[0].items()}
-    lhotse = np.max([rate for name, rate in rates.items() if name.startswith("Lhotse")], axis=0)
-    title = f"Training on {len(texts):,} functions, 2 ranks (Lightning / Accelerate)"
-    heading(title, "Loader", "Real tokens a second", "Over stock", "Over Lhotse's best")
-    for name, rate in rates.items():
-        cells = [(rate, "{:,.0f}"), (rate / rates["stock loader"], "{:.2f}x"), (rate / lhotse, "{:.2f}x")]
-        row(name, *(" / ".join(map(form.format, values)) for values, form in cells))
+def run(examples: int = 3000, rounds: int = ROUNDS) -> None:
+    texts = standard_library_texts(examples)
+    # Runs of one to eight functions, on a narrow model with many heads.
+    ends = np.cumsum(np.random.default_rng(0).integers(1, 9, examples))
+    long_texts = ["\n".join(run) for run in np.split(np.array(texts, dtype=object), ends[ends < len(texts)])]
+    settings = [
+        Setting("Functions, Lightning", LanguageModel, texts, through_lightning),
+        Setting("Long texts, Accelerate", partial(LanguageModel, width=32, heads=4), long_texts, through_accelerate),
+    ]
+    results = on_ranks(2, _measure, settings, rounds)[0]
+    for setting, (rates, quadratic_length, attention) in zip(settings, results, strict=True):
+        title = f"{setting.name}: quadratic_length={quadratic_length}, so attention is {attention:.0%} of the work"
+        heading(title, "Loader", "Real tokens a second", "Over stock", "Over Lhotse's best", 'Over "synced"')
+        lhotse = max(rate for name, rate in rates.items() if name.startswith("Lhotse"))
+        for name, rate in rates.items():
+            row(name, f"{rate:,.0f}", *(f"{rate / other:.2f}x" for other in (rates[STOCK], lhotse, rates[SYNCED])))

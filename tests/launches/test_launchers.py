@@ -1,3 +1,4 @@
+import math
 import re
 
 import pytest
@@ -56,8 +57,14 @@ def test_accelerate_launch(tmp_path):
 def test_the_demo_on_a_users_text(tmp_path):
     (tmp_path / "own.txt").write_text("".join(f"{'to be or not ' * (1 + n * n % 23)}\n\n" for n in range(300)))
     output = launch(tmp_path, "-m", "rankwise", "demo", "--text=own.txt", "--max-tokens=256", "--epochs=1")
-    first, last = re.search(r"300 texts .* on 2 cpu ranks\nLoss fell from (\S+) to (\S+)\nReal tokens", output).groups()
-    assert float(last) < float(first) / 2
+    headline = r"Time to a held-out loss of (\S+): rankwise \S+ s, stock loader \S+ s \(\S+x\)"
+    assert float(re.search(headline, output)[1]) < math.log(512) / 2
+    ours, stock = map(
+        int, re.search(r"Optimizer steps to that loss: rankwise (\d+), stock loader (\d+)", output).groups()
+    )
+    assert ours <= 1.5 * stock
+    assert "270 texts" in output
+    assert "on 2 cpu ranks" in output
 
 
 @pytest.mark.slow
