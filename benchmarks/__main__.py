@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import overhead, packing, planning, streams, training, waste
+from benchmarks import learning, overhead, packing, planning, streams, training, waste
 from benchmarks.length_sets import length_sets
 
-PARTS = ("waste", "packing", "planning", "streams", "training", "overhead")
+PARTS = ("learning", "waste", "packing", "planning", "streams", "training", "overhead")
 
 
 def main() -> None:
@@ -14,12 +14,21 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--lengths", type=Path, metavar="FOLDER", help=".npy files to use beside the made-up sets")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where to draw waste against mates again")
+    parser.add_argument("--learning-plot", type=Path, metavar="FILE", help="where to draw the held-out losses")
+    parser.add_argument(
+        "--learning-results",
+        type=Path,
+        default=learning.DEFAULT_RESULTS,
+        metavar="FILE",
+        help="where the learning curves are kept between runs (default: %(default)s)",
+    )
     parser.add_argument("--huge", action="store_true", help="also plan 100M lengths, which takes 3 GB")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts {sorted(unknown)}; choose from {', '.join(PARTS)}")
     sets = length_sets(options.lengths)
     runs = {
+        "learning": lambda: learning.run(options.learning_results, options.learning_plot),
         "waste": lambda: waste.run(sets, options.plot),
         "packing": lambda: packing.run(sets),
         "planning": lambda: planning.run(options.huge),
