@@ -15,12 +15,12 @@ from rankwise.planning.seeds import dealing_stream
 from rankwise.planning.splitting import batch_costs, paid_costs, split_steps
 from rankwise.planning.steps import Steps, TokenSteps
 
-# A step in few batches pads much, as each batch then spans many lengths. Where a step needs accumulation
-# anyway, it gets more of it to bring its waste under this share...
+# A fair step in few batches pads much, as each batch then spans many lengths. So it gets more batches than its
+# budget needs, if that brings its waste under this share or saves that much of it.
 _MOST_WASTE = 0.14
-# ...if that saves this much, and up to this many batches a step.
-_LEAST_SAVING = 0.02
+_LEAST_SAVING = 0.03
 _MOST_BATCHES_FOR_WASTE = 24
+_FEWEST_EXAMPLES_FOR_WASTE = 4  # in a mean batch: smaller ones pad little, but use a device badly
 _SAMPLED_STEPS = 128
 
 
@@ -55,7 +55,7 @@ class StepPlanner:
         self.accumulation = divide_up(self._most_batches(options), replicas)
         if isinstance(options.buckets, FixedShapes):
             self._options = self._with_smallest_shapes(options.buckets)
-        elif self.accumulation > 1:
+        else:
             self.accumulation = self._accumulation_for_low_waste()
         self.rows = steps.count * self.accumulation
         self.whole_steps = steps.whole_steps
@@ -129,27 +129,34 @@ class StepPlanner:
 
     def _accumulation_for_low_waste(self) -> int:
         """The least accumulation, from the safe one up, at which a sample of the steps wastes little."""
-        best = self.accumulation
-        most = _MOST_BATCHES_FOR_WASTE // self._replicas
-        if best >= most:
-            return best
+        safe = self.accumulation
+        candidates = range(safe + 1, self._most_accumulation_for_waste() + 1)
+        if not candidates:
+            return safe
         steps = self._draw(seed=0, epoch=0).sample(_SAMPLED_STEPS)
         if not len(steps.members):
-            return best
+            return safe
         steps, capacity = self._prepare(steps)
 
         def waste(accumulation: int) -> float:
             cuts = split_steps(capacity, steps.bounds, self._replicas, accumulation, self._steps.parts)
-            paid = paid_costs(capacity, cuts, self._replicas).sum()
-            return 1 - capacity.costs.sum() / paid if paid else 0.0
+            return float(1 - capacity.costs.sum() / paid_costs(capacity, cuts, self._replicas).sum())
 
-        least = waste(best)
-        # Batches of a single example pad nothing, but are no way to train.
-        most = min(most, int(np.median(np.diff(steps.bounds))) // (2 * self._replicas))
-        for accumulation in range(best + 1, most + 1):
+        best, least = safe, waste(safe)
+        for accumulation in candidates:
             if least <= _MOST_WASTE:
                 break
             found = waste(accumulation)
             if found <= max(_MOST_WASTE, least - _LEAST_SAVING):
                 best, least = accumulation, found
         return best
+
+    def _most_accumulation_for_waste(self) -> int:
+        options = self._options
+        if options.step_tokens is None:
+            # A resumed run gets no more batches than it had, and does not begin to accumulate for waste alone.
+            return divide_up(self._steps.parts, self._replicas) if self.accumulation > 1 else 1
+        if np.sum(options.step_tokens) <= np.sum(options.max_tokens):
+            return 1  # the user means a step to be one batch
+        examples = len(self._lengths) // self._steps.count
+        return min(_MOST_BATCHES_FOR_WASTE, examples // _FEWEST_EXAMPLES_FOR_WASTE) // self._replicas

@@ -21,23 +21,48 @@ def ascending(values: NDArray[Any]) -> Ints:
     plans, and its stable one is several times slower. So the index takes the place of the float's last bits:
     values that differ only there count as ties.
     """
-    mask = np.uint64((1 << max(len(values) - 1, 0).bit_length()) - 1)
-    keys = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding zero clears the sign of -0.0
-    keys &= ~mask
-    keys |= np.arange(len(values), dtype=np.uint32 if len(values) < 2**32 else np.uint64)
-    keys.sort()
-    keys &= mask
+    keys = _sorted_keys(values)
+    keys &= _index_bits(len(values))
     return keys.astype(index_type(len(values)))
 
 
 def sort_exactly(values: Floats) -> tuple[Ints, Floats]:
     """The sorting indices and the sorted values, with even the last bits in order."""
+    index_bits = _index_bits(len(values))
+    if not np.bitwise_or.reduce(values.view(np.uint64)) & index_bits:
+        # Whole numbers leave the last bits free, so the keys hold the sorted values too.
+        keys = _sorted_keys(values)
+        order = np.bitwise_and(keys, index_bits, out=np.empty(len(keys), index_type(len(keys))), casting="unsafe")
+        keys &= ~index_bits
+        return order, keys.view(np.float64)
     order = ascending(values)
     ordered = values[order]
     if (ordered[1:] < ordered[:-1]).any():
         repair = np.argsort(ordered, kind="stable")  # quick, as nearly all is in order
         order, ordered = order[repair], ordered[repair]
     return order, ordered
+
+
+def _index_bits(count: int) -> np.uint64:
+    return np.uint64((1 << max(count - 1, 0).bit_length()) - 1)
+
+
+def _sorted_keys(values: NDArray[Any]) -> NDArray[np.uint64]:
+    """Each value's bits as a float, with its index in place of the last ones. These sort as the floats do."""
+    keys = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding zero clears the sign of -0.0
+    keys &= ~_index_bits(len(values))
+    keys |= np.arange(len(values), dtype=np.uint32 if len(values) < 2**32 else np.uint64)
+    keys.sort()
+    return keys
+
+
+def shuffle_by_sorting(indices: Ints, rng: np.random.Generator) -> None:
+    """Shuffles 32-bit indices in place, about twice as fast as `rng.shuffle`, by sorting them behind random bits."""
+    keys = rng.bit_generator.random_raw(len(indices))
+    keys <<= np.uint64(32)
+    keys |= indices.view(np.uint32)
+    keys.sort()
+    indices[:] = keys  # the cast keeps the low half
 
 
 def run_starts(*columns: NDArray[Any]) -> Ints:

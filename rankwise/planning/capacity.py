@@ -3,6 +3,8 @@
 Every method works on many positions at once, one for each optimizer step.
 """
 
+from abc import ABC, abstractmethod
+
 import numpy as np
 
 from rankwise.planning.arrays import Floats, Ints, bounds_of, ranges, run_starts
@@ -10,19 +12,34 @@ from rankwise.planning.cost import budgeted_costs, example_costs, size_limits, w
 from rankwise.planning.options import Buckets, FixedShapes, PlanOptions
 
 
-def _nonzero_costs(lengths: Floats, options: PlanOptions) -> Floats:
-    """Empty examples cost a little, so that they too are shared out among the batches."""
-    costs = example_costs(lengths, options)
-    return np.maximum(costs, (costs.max() or 1) * 1e-6)
+class Capacity(ABC):
+    """`costs` are the examples' own, and `cost_before[i]` is the sum of those before position `i`."""
+
+    def __init__(self, lengths: Floats, options: PlanOptions) -> None:
+        costs = example_costs(lengths, options)
+        # Empty examples cost a little, so that they too are shared out among the batches.
+        self.costs = costs if costs.all() else np.maximum(costs, (costs.max() or 1) * 1e-6)
+        self.cost_before = np.zeros(len(costs) + 1)
+        np.cumsum(self.costs, out=self.cost_before[1:])
+
+    @abstractmethod
+    def sizes(self, starts: Ints, most: Ints, targets: Floats) -> Ints:
+        """The most examples from each of `starts` that are within the budget, `most`, and a cost of `targets`."""
+
+    @abstractmethod
+    def batch_costs(self, starts: Ints, sizes: Ints) -> Floats:
+        """What the batches of `sizes` examples from `starts` cost, padding counted."""
 
 
-class SortedCapacity:
+class SortedCapacity(Capacity):
     """Padded batches of one-sided lengths, which fall within each step: the first example sets a batch's size."""
 
     def __init__(self, lengths: Floats, options: PlanOptions, edges: Floats | None) -> None:
         self.lengths = lengths if edges is None else edges[np.searchsorted(edges[:-1], lengths)]
-        self.costs = _nonzero_costs(self.lengths, options)
-        self.limits = size_limits(self.lengths, options)
+        super().__init__(self.lengths, options)
+        # Equal lengths are neighbours, and each run of them is worked out once.
+        firsts = run_starts(self.lengths)
+        self.limits = np.repeat(size_limits(self.lengths[firsts], options), np.diff(firsts, append=len(lengths)))
         if isinstance(options.buckets, FixedShapes):
             self.limits -= self.limits % options.buckets.batch_multiple
         if isinstance(options.buckets, Buckets):
@@ -37,7 +54,6 @@ class SortedCapacity:
             self.limits = np.minimum(self.limits, np.asarray(buckets.batch_size)[bucket])
 
     def sizes(self, starts: Ints, most: Ints, targets: Floats) -> Ints:
-        """The most examples from each of `starts` that are within the budget, `most`, and a cost of `targets`."""
         affordable = np.minimum(targets / self.costs[starts], most).astype(np.int64)
         return np.minimum(affordable, self.limits[starts])
 
@@ -45,14 +61,14 @@ class SortedCapacity:
         return sizes * self.costs[starts]
 
 
-class TwoSidedCapacity:
+class TwoSidedCapacity(Capacity):
     """Padded batches of two-sided lengths. No order falls on both sides, so any example may raise the padding."""
 
     def __init__(self, lengths: Floats, options: PlanOptions) -> None:
         self._lengths = lengths
         self._options = options
         self._limits = size_limits(lengths, options)
-        self.costs = _nonzero_costs(lengths, options)
+        super().__init__(lengths, options)
         self._side_costs = [example_costs(np.ascontiguousarray(side), options) for side in lengths.T]
 
     def sizes(self, starts: Ints, most: Ints, targets: Floats) -> Ints:
@@ -78,7 +94,7 @@ class TwoSidedCapacity:
         return sizes * np.reshape(longest, sizes.shape)
 
 
-class PackedCapacity:
+class PackedCapacity(Capacity):
     """Packed batches, which cost the sum of their examples."""
 
     def __init__(self, lengths: Floats, options: PlanOptions) -> None:
@@ -86,20 +102,16 @@ class PackedCapacity:
         self._budgets = np.atleast_1d(budgets)
         self._loads_before = [bounds_of(side) for side in costs.reshape(len(lengths), -1).T]
         self._limit = options.max_batch_size or len(lengths)
-        self.costs = _nonzero_costs(lengths, options)
-        self._cost_before = np.concatenate([[0], np.cumsum(self.costs)])
+        super().__init__(lengths, options)
 
     def sizes(self, starts: Ints, most: Ints, targets: Floats) -> Ints:
-        stops = np.searchsorted(self._cost_before, self._cost_before[starts] + targets, side="right")
+        stops = np.searchsorted(self.cost_before, self.cost_before[starts] + targets, side="right")
         for before, budget in zip(self._loads_before, self._budgets, strict=True):
             stops = np.minimum(stops, np.searchsorted(before, before[starts] + budget, side="right"))
         return np.minimum(stops - 1 - starts, np.minimum(most, self._limit))
 
     def batch_costs(self, starts: Ints, sizes: Ints) -> Floats:
-        return self._cost_before[starts + sizes] - self._cost_before[starts]
-
-
-Capacity = SortedCapacity | TwoSidedCapacity | PackedCapacity
+        return self.cost_before[starts + sizes] - self.cost_before[starts]
 
 
 def needs_sorting(lengths: Floats, options: PlanOptions) -> bool:

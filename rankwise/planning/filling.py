@@ -6,15 +6,17 @@ import numpy as np
 
 from rankwise.planning.arrays import Ints, ascending, index_type, run_starts
 
+LARGE_PACK = 256  # examples; larger packs are worth dealing in bulk
 _JITTER = 32  # neighbours in length that are dealt in random order
-# Packs of more examples than this are dealt many rounds at a time.
-_LARGE_PACK = 20_000
 
 
-def to_lightest(costs: Ints, count: int, budget: int, limit: int, rng: np.random.Generator | None) -> Ints:
+def to_lightest(
+    costs: Ints, count: int, budget: int, limit: int, rng: np.random.Generator | None, *, in_bulk: bool
+) -> Ints:
     """Deals to the lightest of `count` packs, a round at a time. Loads come out level, but may pass the budget.
 
     No pack gets more than `limit` costs. With `rng`, each round is dealt in a slightly random order.
+    `in_bulk` deals many rounds at a time while packs have much room, which is far quicker for large packs.
     """
     owner = np.empty(len(costs), dtype=index_type(count))
     owner[:count] = np.arange(count)
@@ -22,7 +24,6 @@ def to_lightest(costs: Ints, count: int, budget: int, limit: int, rng: np.random
     sizes = np.ones(count, dtype=np.int64)
     left = float(costs[count:].sum(dtype=np.float64))
     placed = count
-    in_bulk = len(costs) > _LARGE_PACK * count
     while placed < len(costs):
         roomy = np.flatnonzero((sizes < limit) & (load <= budget))
         if not len(roomy):

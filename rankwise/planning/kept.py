@@ -6,6 +6,7 @@ from rankwise.planning.arrays import Floats, Ints, bounds_of, divide_up, ranges,
 from rankwise.planning.cost import both_sides, budgeted_costs
 from rankwise.planning.options import PlanOptions
 from rankwise.planning.ordering import arrange
+from rankwise.planning.padded import PaddedBatcher
 from rankwise.planning.rows import RowPlanner
 from rankwise.planning.splitting import fewest_batches
 from rankwise.planning.steps import Steps
@@ -37,10 +38,9 @@ class KeptSteps:
         Which rows or batches meet in a step changes with the epoch, so this assumes that the neediest do.
         """
         earlier = self._earlier
-        if options.packed:
+        if not isinstance(earlier.batcher, PaddedBatcher):
             return self._most_packed_batches(options)
         batches = earlier.batcher.draw(None)
-        assert batches.longest is not None
         # Otherwise a row's batches are not of the same sizes and lengths in every epoch.
         has_steady_rows = (
             earlier.lengths.ndim == 1
@@ -54,7 +54,8 @@ class KeptSteps:
         else:
             groups = np.arange(len(batches.cost))[:, None]
         sizes = batches.sizes[groups]
-        worst = np.repeat(np.minimum(batches.longest, longest)[groups.ravel()], sizes.ravel(), axis=0)
+        places = ranges(batches.bounds[groups].ravel(), sizes.ravel())
+        worst = np.minimum(earlier.batcher.worst_lengths(earlier.lengths)[places], longest)
         needs = fewest_batches(worst, bounds_of(sizes.sum(axis=1)), options, edges)
         return _sum_of_largest(needs, self.parts // groups.shape[1])
 

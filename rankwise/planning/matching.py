@@ -27,6 +27,7 @@ _TARGETS = np.concatenate([np.linspace(1, 0.9, 40, endpoint=False), np.linspace(
 _PRICE_OF_ROWS = 0.12
 # Rounding up to whole rows leaves spare room. A few rows take it up, so that none is under two thirds full.
 _SHORT_ROWS = 3
+_NEGLIGIBLE = 0.0005  # spare room, as a share of the epoch
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ def matched_bounds(bins: LengthBins, replicas: int) -> Ints | None:
     # Spare room that is left in single batches is waste, so whole rows shrink until the count is met.
     low, high = 0.0, 1.0
     for _ in range(5):
+        if count - batch_count(runs) <= count * _NEGLIGIBLE:
+            break
         spare = (low + high) / 2
         smaller_runs = targets.cut(cutter, spare)
         if batch_count(smaller_runs) <= count:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.planning.arrays import Bools, Floats, Ints, run_starts
+from rankwise.planning.arrays import Bools, Floats, Ints, run_starts, shuffle_by_sorting
 from rankwise.planning.length_bins import LengthBins
 
-_MATES_AGAIN = 0.13  # in expectation, which leaves room below the promised 15%
+MATES_AGAIN = 0.13  # in expectation, which leaves room below the promised 15%
 MOST_MATES_AGAIN = 0.137
 _MOST_EXTRA_PADDING = 0.10  # a set of a few batches cannot be mixed at any sensible price
 _PRICE_EXPONENTS = (-14.0, 6.0)
@@ -32,8 +32,8 @@ class Windows:
         return np.diff(self.bounds)
 
 
-def cheapest_mixing(bins: LengthBins, cut: Callable[[Ints], Windows]) -> Ints:
-    """For each bin, the top bin of its batches, at the least padding that gives enough new mates.
+def cheapest_mixing(bins: LengthBins, cut: Callable[[Ints], Windows], goal: float = MATES_AGAIN) -> Ints:
+    """For each bin, the top bin of its batches, at the least padding that brings mates again to `goal`.
 
     `cut` makes the batches for such a choice. The search is on one number: the padding that new mates are worth.
     """
@@ -46,7 +46,7 @@ def cheapest_mixing(bins: LengthBins, cut: Callable[[Ints], Windows]) -> Ints:
 
     best = np.arange(len(bins.stops))
     fewest_mates, least_padded = outcome(best)
-    if fewest_mates <= _MATES_AGAIN:
+    if fewest_mates <= goal:
         return best
     sizes = np.minimum(bins.limit, len(bins.order)).astype(np.float64)
     usual_price = np.median(bins.cost / sizes)
@@ -58,11 +58,11 @@ def cheapest_mixing(bins: LengthBins, cut: Callable[[Ints], Windows]) -> Ints:
         if padded > least_padded * (1 + _MOST_EXTRA_PADDING):
             high = exponent
             continue
-        if mates <= max(fewest_mates, _MATES_AGAIN):
+        if mates <= max(fewest_mates, goal):
             best, fewest_mates = top_bins, mates
-        if mates > _MATES_AGAIN:
+        if mates > goal:
             low = exponent
-        elif mates > _MATES_AGAIN * 0.95:
+        elif mates > goal * 0.95:
             break
         else:
             high = exponent
@@ -99,14 +99,22 @@ def widen_for_free(bins: LengthBins, windows: Windows, row_costs: Floats) -> Win
     return Windows(windows.bounds, np.repeat(raised, np.diff(firsts, append=len(sizes))))
 
 
-def draw_members(bins: LengthBins, windows: Windows, rng: np.random.Generator) -> Ints:
-    """A uniform draw among all the ways of filling the batches from their windows."""
+def draw_members(bins: LengthBins, windows: Windows, rng: np.random.Generator, *, quick: bool) -> Ints:
+    """A uniform draw among all the ways of filling the batches from their windows.
+
+    `quick` makes another draw from the same `rng`, so it is not for orders whose saved plans must be made again.
+    """
     members = bins.order.copy()
+    quick = quick and members.dtype == np.int32
     firsts = run_starts(windows.top_bins)
     starts = windows.bounds[firsts].tolist()
     stops = bins.stops[windows.top_bins[firsts]].tolist()
     for start, stop in zip(starts, stops, strict=True):
-        members[start:stop] = members[start:stop][rng.permutation(stop - start)]
+        window = members[start:stop]
+        if quick:
+            shuffle_by_sorting(window, rng)
+        else:
+            window[:] = window[rng.permutation(len(window))]
     return members
 
 

@@ -75,7 +75,7 @@ def _stratified(
         tiers = np.arange(count)
     else:
         lengths = both_sides(batches.longest)
-        kinds = strata.deal(lengths, batches.cost, batches.sizes)
+        kinds = strata.deal(batches.longest, batches.cost, batches.sizes)
         if not is_banded:
             kinds = [kind[ascending(lengths[kind[:, 0]])] for kind in kinds]
         rows = np.concatenate(kinds)

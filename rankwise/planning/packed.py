@@ -2,21 +2,20 @@
 
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, ascending, divide_up, group_numbers, run_starts, sort_exactly
+from rankwise.planning.arrays import Floats, Ints, ascending, divide_up, run_starts, sort_exactly
 from rankwise.planning.batches import Batches
 from rankwise.planning.cost import example_costs, whole_costs
-from rankwise.planning.filling import first_fit, to_lightest
+from rankwise.planning.filling import LARGE_PACK, first_fit, to_lightest
 from rankwise.planning.options import PlanOptions
+from rankwise.planning.packed_rows import fair_rows
 from rankwise.planning.packs import Packs
-from rankwise.planning.measures import skew_of_steps
-from rankwise.planning.strata import FAIR_STRATA, Strata, even_split
 
 # Filling the last 0.3% of the budget would take most of the planning time.
 _SPARE = 0.003
 _MOST_DISTINCT_COSTS = 2048
-_MOST_SKEW = 0.11
-_SAMPLED_ROWS = 48
-_SAMPLED_EXAMPLES = 2000  # for each rank
+# Checkpoints under "synced" and "fixed" resume by planning again, so any pack that could be trained on is dealt
+# in the way that they were saved with.
+_LARGE_SYNCED_PACK = 10_000
 
 
 class PackedBatcher:
@@ -49,7 +48,8 @@ class PackedBatcher:
 
         short_row = self.count % self._replicas
         if self._mixes_lengths and not short_row:
-            in_rows = self._fair_rows(packs, costs).ravel()
+            packed_costs = costs[packs.places].astype(np.float64)
+            in_rows = fair_rows(packed_costs, packs.sizes, packs.work(), self._replicas).ravel()
         else:
             in_rows = ascending(packs.work())
         packs.level(in_rows[short_row:].reshape(-1, self._replicas), rng or np.random.default_rng(0))
@@ -59,37 +59,11 @@ class PackedBatcher:
     def worst_case(self) -> Batches:
         return self.draw(None)
 
-    def _fair_rows(self, packs: Packs, costs: Ints) -> Ints:
-        """Rows of packs that are as alike in attention as a fair step allows, from the shortest examples up.
-
-        A pack of many examples spans all lengths by itself. Packs of a few do not, and a row then takes them from
-        several strata.
-        """
-        work = packs.work()
-        usual_cost = packs.attention() / np.maximum(packs.load, 1)  # of the example that a token of the pack is in
-
-        def rows_from(strata: int, replicas: int, ids: Ints) -> Ints:
-            rows = len(ids) // replicas
-            dealer = Strata(even_split(replicas, min(strata, replicas)), np.array([rows]), banded=False)
-            return ids[dealer.deal(usual_cost[ids], work[ids], np.zeros_like(ids))[0]]
-
-        # The choice is made on a sample, in rows as wide as a fair step must be.
-        sampled_rows = min(self.count // FAIR_STRATA, _SAMPLED_ROWS, _SAMPLED_EXAMPLES * self.count // len(costs))
-        picks = np.linspace(0, self.count - 1, sampled_rows * FAIR_STRATA).astype(np.int64)
-        sample = ascending(usual_cost)[picks]
-        strata = 1
-        while sampled_rows and strata < FAIR_STRATA:
-            places, bounds = packs.contents(rows_from(strata, FAIR_STRATA, sample).ravel())
-            row_of_place = group_numbers(bounds[::FAIR_STRATA])
-            if skew_of_steps(costs[places].astype(np.float64), row_of_place) <= _MOST_SKEW:
-                break
-            strata *= 2
-        rows = rows_from(strata, self._replicas, np.arange(self.count))
-        return rows[ascending(usual_cost[rows].mean(axis=1))]
-
     def _levelled(self, count: int, rng: np.random.Generator, *, jitter: bool) -> Packs | None:
         """`count` packs of level loads, or None if some stay over budget."""
-        owner = to_lightest(self._costs, count, self._budget, self._limit, rng if jitter else None)
+        large_pack = LARGE_PACK if self._mixes_lengths else _LARGE_SYNCED_PACK
+        in_bulk = len(self._costs) > large_pack * count
+        owner = to_lightest(self._costs, count, self._budget, self._limit, rng if jitter else None, in_bulk=in_bulk)
         packs = Packs(self._costs, owner, self._budget)
         packs.relieve(rng)
         return None if len(packs.overfull()) else packs

@@ -5,8 +5,9 @@ import numpy as np
 from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, divide_up, ranges
 from rankwise.planning.batches import Batches
 from rankwise.planning.cost import both_sides, side_costs, whole_costs
-from rankwise.planning.filling import to_lightest
+from rankwise.planning.filling import LARGE_PACK, to_lightest
 from rankwise.planning.options import PlanOptions
+from rankwise.planning.packed_rows import fair_rows
 from rankwise.planning.packs import has_stalled, random_pairs
 
 _SPARE = 0.01  # the share of room that the first attempt leaves
@@ -30,6 +31,7 @@ class PairBatcher:
         self._oversize = int(np.flatnonzero(is_oversize).max(initial=-1)) + 1
         self._limit = options.max_batch_size or len(lengths)
         self._replicas = replicas
+        self._mixes_lengths = options.mixes_lengths
         self._repack = mix
         self._packs = self._fewest_packs()
         self.count = len(self._packs.load)
@@ -41,10 +43,14 @@ class PairBatcher:
             attempts = (self._attempt(self.count, rng) for _ in range(_ATTEMPTS_AN_EPOCH))
             packs = next(filter(None, attempts), packs)
         cost = both_sides(packs.load / self._scales)
-        by_cost = ascending(cost)
-        sizes = packs.sizes[by_cost]
-        places = packs.places[ranges(packs.starts[by_cost], sizes)]
-        return Batches(self._order[places], bounds_of(sizes), cost[by_cost])
+        if self._mixes_lengths and not self.count % self._replicas:
+            packed_costs = both_sides(self._costs[packs.places] / self._scales)
+            in_rows = fair_rows(packed_costs, packs.sizes, cost, self._replicas).ravel()
+        else:
+            in_rows = ascending(cost)
+        sizes = packs.sizes[in_rows]
+        places = packs.places[ranges(packs.starts[in_rows], sizes)]
+        return Batches(self._order[places], bounds_of(sizes), cost[in_rows])
 
     def worst_case(self) -> Batches:
         return self.draw(None)
@@ -79,7 +85,9 @@ class PairBatcher:
         alone = self._oversize
         if count < len(owner):
             shares = self._shares[alone:]
-            owner[alone:] = alone + to_lightest(shares, count - alone, 2 * _WHOLE_BUDGET, self._limit, rng)
+            in_bulk = len(owner) > LARGE_PACK * count
+            dealt = to_lightest(shares, count - alone, 2 * _WHOLE_BUDGET, self._limit, rng, in_bulk=in_bulk)
+            owner[alone:] = alone + dealt
         packs = _PairPacks(self._costs, owner, self._budgets)
         return packs if packs.relieve(rng) else None
 

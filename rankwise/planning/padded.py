@@ -1,15 +1,16 @@
 """Padded batches: their sizes are cut once, and their members are drawn anew each epoch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, ranges, run_starts
+from rankwise.planning.arrays import Floats, Ints, ranges
 from rankwise.planning.batches import Batches
 from rankwise.planning.length_bins import sort_into_bins
 from rankwise.planning.matching import matched_bounds
 from rankwise.planning.mixing import (
+    MATES_AGAIN,
     MOST_MATES_AGAIN,
     Windows,
     cheapest_mixing,
@@ -23,8 +24,8 @@ from rankwise.planning.strata import Strata
 
 _FEW_LENGTHS = 64
 _FEW_ROWS = 100
-_MOST_MATES_AGAIN_FOR_FREE = 0.143
 _ROWS_THAT_SHARE_SPARE_ROOM = 32
+_HOPEFUL_GOALS = (MATES_AGAIN, 0.12, 0.1)  # for mates again, as a hopeful cut mixes more than the final one
 
 
 class PaddedBatcher:
@@ -34,17 +35,14 @@ class PaddedBatcher:
         self._options = options
         self._replicas = replicas
         self._is_automatic = options.buckets is None
-        self._is_synced = self._is_automatic and not options.mixes_lengths
-        # A lone rank waits for no one, so nothing is free for it. Two-sided batches would change strata.
-        is_stratified = self._is_automatic and options.mixes_lengths
-        self._widens_in_strata = is_stratified and mix and replicas > 1 and lengths.ndim == 1
+        self._is_synced = self._is_automatic and not options.mixes_lengths  # neighbours in length share a row
 
         self._bins = sort_into_bins(lengths, options)
-        self._windows = self._best_cut(mix=mix and self._is_automatic)
+        self._windows = self._mixed_cut() if mix and self._is_automatic else self._tight_cut()
         if self.count % replicas and (mix or lengths.ndim == 2):
             # Fewer batches may do without fillers.
             self._bins = sort_into_bins(lengths, options, strips=False)
-            self._windows = self._best_cut(mix=False)
+            self._windows = self._tight_cut()
 
     @property
     def count(self) -> int:
@@ -53,7 +51,9 @@ class PaddedBatcher:
     def draw(self, rng: np.random.Generator | None) -> Batches:
         """An epoch's batches, or with no `rng` always the same ones."""
         bins, windows = self._bins, self._windows
-        members = bins.order if rng is None else draw_members(bins, windows, rng)
+        members = bins.order
+        if rng is not None:
+            members = draw_members(bins, windows, rng, quick=self._options.order == "stratified")
         longest = bins.longest[windows.top_bins]
         rows, shapes = windows.sizes, None
         if isinstance(self._options.buckets, FixedShapes):
@@ -67,46 +67,63 @@ class PaddedBatcher:
         window_stops = self._bins.stops[self._windows.top_bins]
         return replace(self.draw(None), members=self._bins.order[ranges(window_stops - sizes, sizes)])
 
-    def _best_cut(self, *, mix: bool) -> Windows:
-        own_bins = np.arange(len(self._bins.stops))
-        if self._widens_in_strata and mix:
-            # A batch that falls short of the budget can draw longer examples for free, if its row costs as much.
-            # That is a hope, as rows are not made yet.
-            windows = self._final_cut(cheapest_mixing(self._bins, self._hopeful_cut))
-            if expected_mates_again(self._bins, windows) <= _MOST_MATES_AGAIN_FOR_FREE:
-                return windows
-        top_bins = cheapest_mixing(self._bins, self._trial_cut) if mix else own_bins
+    def worst_lengths(self, lengths: Floats) -> Floats:
+        """For each place in the batches, a length. No epoch's batch is longer, example for example once sorted."""
+        if lengths.ndim == 1:
+            return lengths[self.worst_case().members]
+        return np.repeat(self._bins.longest[self._windows.top_bins], self._windows.sizes, axis=0)
+
+    def _tight_cut(self) -> Windows:
+        windows = self._final_cut(np.arange(len(self._bins.stops)))
+        return self._or_by_bin(windows, mix=False)
+
+    def _mixed_cut(self) -> Windows:
+        bins = self._bins
+        # A lone rank waits for no one, so nothing is free for it. Two-sided batches would change strata.
+        can_mix_for_free = self._options.mixes_lengths and self._replicas > 1 and bins.longest.ndim == 1
+        if can_mix_for_free:
+            for windows in self._cuts_that_mix_for_free():
+                if self._mixes_well(windows):
+                    return windows
+
+        top_bins = cheapest_mixing(bins, self._trial_cut)
         windows = self._final_cut(top_bins)
         # The search leaves the spare room where it falls, which is quicker and seldom undoes the mixing.
-        if mix and not self._mixes_well(windows) and self._mixes_well(self._trial_cut(top_bins)):
-            windows = self._final_cut(cheapest_mixing(self._bins, self._final_cut))
-        if self._is_synced and len(own_bins) <= _FEW_LENGTHS:
-            by_bin = self._cut_by_bin()
-            if self._is_cheaper(by_bin, windows) and (not mix or self._mixes_well(by_bin)):
-                return by_bin
-        return windows
+        if not self._mixes_well(windows) and self._mixes_well(self._trial_cut(top_bins)):
+            windows = self._final_cut(cheapest_mixing(bins, self._final_cut))
+        return self._or_by_bin(windows, mix=True)
+
+    def _cuts_that_mix_for_free(self) -> Iterator[Windows]:
+        """Cuts that mix by using the room that batches have below their row's cost, from the cheapest up."""
+        bins = self._bins
+        if expected_mates_again(bins, self._trial_cut(np.arange(len(bins.stops)))) <= MATES_AGAIN:
+            yield self._tight_cut()
+        for goal in _HOPEFUL_GOALS:
+            yield self._widened(self._final_cut(cheapest_mixing(bins, self._hopeful_cut, goal)))
 
     def _trial_cut(self, top_bins: Ints) -> Windows:
         return self._cut(top_bins, shared_by=())
 
     def _hopeful_cut(self, top_bins: Ints) -> Windows:
+        """A trial in which every row is taken to cost the whole budget, so that a batch under it mixes for free."""
         windows = self._trial_cut(top_bins)
         return widen_for_free(self._bins, windows, np.full(len(windows.top_bins), np.inf))
 
     def _final_cut(self, top_bins: Ints) -> Windows:
         if not self._is_automatic:
             return self._cut(top_bins, shared_by=(1,))
-        if self._is_synced:
+        is_alone = self._replicas == 1 and self._options.order == "stratified"
+        if self._is_synced or is_alone:
             return self._cut(top_bins, shared_by=(_ROWS_THAT_SHARE_SPARE_ROOM, 2, 1))
+
+        # Batches of any lengths meet in a row. They are matched stratum by stratum, or else all cut to one cost.
         cuts = []
         bounds = matched_bounds(self._bins.padded_to(top_bins), self._replicas)
         if bounds is not None:
             cuts.append(Windows(bounds, top_bins[self._bins.highest_in(bounds)]))
         if bounds is None or len(bounds) < _FEW_ROWS * self._replicas:
-            # Any two batches may meet in a row, so all are cut to one cost.
             cuts.append(self._cut(top_bins, shared_by=(len(self._bins.order), 2, 1)))
-        windows = min(cuts, key=self._paid) if len(cuts) > 1 else cuts[0]
-        return self._widened(windows) if self._widens_in_strata else windows
+        return min(cuts, key=self._paid) if len(cuts) > 1 else cuts[0]
 
     def _cut(self, top_bins: Ints, *, shared_by: Sequence[int]) -> Windows:
         padded_bins = self._bins.padded_to(top_bins)
@@ -117,12 +134,19 @@ class PaddedBatcher:
     def _widened(self, windows: Windows) -> Windows:
         if not self._options.shuffle:
             return windows
-        return widen_for_free(self._bins, windows, self._row_costs(windows))
+        costs, rows = self._costs(windows), self._rows(windows)
+        row_costs = np.empty_like(costs)
+        row_costs[rows] = costs[rows].max(axis=1, keepdims=True)
+        return widen_for_free(self._bins, windows, row_costs)
 
-    def _cut_by_bin(self) -> Windows:
+    def _or_by_bin(self, windows: Windows, *, mix: bool) -> Windows:
         """With only a few distinct lengths, all padding is in the batches that straddle two of them."""
+        if not self._is_synced or len(self._bins.stops) > _FEW_LENGTHS:
+            return windows
         bounds = bounds_by_bin(self._bins, self._replicas)
-        return Windows(bounds, self._bins.highest_in(bounds))
+        by_bin = Windows(bounds, self._bins.highest_in(bounds))
+        is_better = self._is_cheaper(by_bin, windows) and (not mix or self._mixes_well(by_bin))
+        return by_bin if is_better else windows
 
     def _mixes_well(self, windows: Windows) -> bool:
         return expected_mates_again(self._bins, windows) <= MOST_MATES_AGAIN
@@ -135,18 +159,17 @@ class PaddedBatcher:
         return self._paid(new) < self._paid(old)
 
     def _paid(self, windows: Windows) -> float:
-        return float(self._row_costs(windows).sum())
+        """What each rank spends in an epoch, waiting included. The batches must divide by the ranks."""
+        return float(self._costs(windows)[self._rows(windows)].max(axis=1).sum())
 
-    def _row_costs(self, windows: Windows) -> Floats:
-        """For each batch, the cost of the costliest in its row."""
-        example_costs = self._bins.cost[windows.top_bins]
-        costs = windows.sizes * example_costs
-        fillers = -len(costs) % self._replicas
+    def _costs(self, windows: Windows) -> Floats:
+        return windows.sizes * self._bins.cost[windows.top_bins]
+
+    def _rows(self, windows: Windows) -> Ints:
+        """The batches that will share each row. The first batch stands in for any fillers."""
+        count = len(windows.top_bins)
+        fillers = -count % self._replicas
         if self._is_synced or fillers:
-            row = (np.arange(len(costs)) + fillers) // self._replicas
-            return np.maximum.reduceat(costs, run_starts(row))[row]
-        strata = Strata.spanning(len(costs) // self._replicas, self._replicas)
-        rows = np.concatenate(strata.deal(example_costs, costs, windows.sizes))
-        row_costs = np.empty_like(costs)
-        row_costs[rows] = costs[rows].max(axis=1, keepdims=True)
-        return row_costs
+            return np.maximum(np.arange(-fillers, count), 0).reshape(-1, self._replicas)
+        strata = Strata.spanning(count // self._replicas, self._replicas)
+        return np.concatenate(strata.deal(self._bins.longest[windows.top_bins], self._costs(windows), windows.sizes))

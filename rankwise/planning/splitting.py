@@ -77,11 +77,9 @@ def _level_cuts(capacity: Capacity, starts: Ints, stops: Ints, count: int) -> In
     best = _cuts_at(capacity, starts, stops, count, np.full(len(starts), np.inf))
     if count == 1:
         return best
-    costs = batch_costs(capacity, best)
-    high = costs.max(axis=1)
-    # An example far longer than the rest has a batch to itself, and the others can then cost less than the mean.
-    low = high / (4 * count)
-    searching = np.flatnonzero((best[:, -1] == stops) & (high > 0))
+    high = batch_costs(capacity, best).max(axis=1)
+    low = (capacity.cost_before[stops] - capacity.cost_before[starts]) / count
+    searching = np.flatnonzero((best[:, -1] == stops) & (high > low * _PRECISION) & (low > 0))
     while len(searching):
         targets = np.sqrt(low[searching] * high[searching])
         cuts = _cuts_at(capacity, starts[searching], stops[searching], count, targets)

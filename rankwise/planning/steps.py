@@ -14,6 +14,7 @@ from rankwise.planning.batches import Batches
 from rankwise.planning.cost import both_sides, budgeted_costs, over_budget, padded_lengths, size_limits
 from rankwise.planning.options import Buckets, FixedShapes, PlanOptions
 from rankwise.planning.ordering import arrange
+from rankwise.planning.padded import PaddedBatcher
 from rankwise.planning.rows import batcher_for, epoch_stream
 from rankwise.planning.similar import SimilarLengths
 from rankwise.planning.splitting import fewest_batches
@@ -78,11 +79,9 @@ class TokenSteps:
 
     def _pad_parts(self, *, mix: bool) -> None:
         self._part_options = _part_options(self._lengths, self._options, self.parts)
-        self._batcher = batcher_for(self._lengths, self._part_options, self.parts, mix=mix)
-        parts = self._batcher.draw(None)
-        assert parts.longest is not None
-        self._longest = np.repeat(parts.longest, parts.sizes, axis=0)
-        self._parts = parts.with_fillers(self._lengths, self.parts)
+        self._batcher = PaddedBatcher(self._lengths, self._part_options, self.parts, mix=mix and self._options.shuffle)
+        self._longest = self._batcher.worst_lengths(self._lengths)
+        self._parts = self._batcher.draw(None).with_fillers(self._lengths, self.parts)
 
     def _pack_parts(self) -> None:
         self._similar = SimilarLengths(self._lengths)

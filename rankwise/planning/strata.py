@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, divide_up
+from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, divide_up, sort_within_groups
+from rankwise.planning.cost import both_sides
 
 # A step with a batch from each of eight strata has a skew of about 0.11, near that of random examples.
 FAIR_STRATA = 8
@@ -18,6 +19,7 @@ MOST_STRATA = 12
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 # The shortest batches of rows whose costs are within this share may trade places.
 _TRADE_WIDTH = 0.002
+_NEIGHBOURS_IN_COST = 8
 
 
 @dataclass(frozen=True)
@@ -50,20 +52,42 @@ class Strata:
             return bounds_of(sizes.ravel())[:-1].reshape(sizes.shape)
         return bounds_of(sizes.T.ravel())[:-1].reshape(sizes.T.shape).T
 
-    def deal(self, lengths: Floats, costs: Floats, sizes: Ints) -> list[Ints]:
-        """The rows of each kind, from the cheapest up, given each batch's length, cost and examples."""
-        by_length = ascending(lengths)
+    def deal(self, lengths: Floats, costs: Floats, sizes: Ints | None = None) -> list[Ints]:
+        """The rows of each kind, from the cheapest up, given each batch's length, or two, and its cost.
+
+        With the batches' `sizes`, rows are also kept level in examples where that costs nothing.
+        """
+        by_length = ascending(both_sides(lengths))
+        turns = spread_out(self.widths.size * self.rows.size, start=0).reshape(self.widths.size, -1).T
         kinds = []
-        for count, starts in zip(self.rows.tolist(), self.starts().tolist(), strict=True):
+        for kind, (count, starts) in enumerate(zip(self.rows.tolist(), self.starts().tolist(), strict=True)):
             columns = []
-            for start, width in zip(starts, self.widths.tolist(), strict=True):
+            for place, (start, width) in enumerate(zip(starts, self.widths.tolist(), strict=True)):
                 stratum = by_length[start : start + count * width]
-                columns.append(stratum[ascending(costs[stratum])].reshape(count, width))
+                stratum = stratum[ascending(costs[stratum])]
+                if lengths.ndim == 2:
+                    stratum = _vary_sides(stratum, lengths, turns[kind, place] / turns.size)
+                columns.append(stratum.reshape(count, width))
             rows = np.hstack(columns)
-            if len(columns) > 1:
+            if sizes is not None and len(columns) > 1 and lengths.ndim == 1:
                 _level_examples(rows, int(self.widths[0]), costs, sizes)
             kinds.append(rows)
         return kinds
+
+
+def _vary_sides(stratum: Ints, lengths: Floats, turn: float) -> Ints:
+    """Reorders neighbours in cost by their first side, starting a share `turn` of the way through them.
+
+    Strata go by the sum of both sides. Each has another turn, so a row also spans the lengths of each side alone.
+    """
+    first_share = lengths[stratum, 0] / np.maximum(both_sides(lengths[stratum]), 1e-300)
+    neighbours = even_split(len(stratum), divide_up(len(stratum), _NEIGHBOURS_IN_COST))
+    bounds = bounds_of(neighbours)
+    by_share = stratum[sort_within_groups(first_share, bounds)]
+    firsts = np.repeat(bounds[:-1], neighbours)
+    counts = np.repeat(neighbours, neighbours)
+    turned = (np.arange(len(stratum)) - firsts + (turn * counts).astype(np.int64)) % counts
+    return by_share[firsts + turned]
 
 
 def _level_examples(rows: Ints, width: int, costs: Floats, sizes: Ints) -> None:

@@ -40,9 +40,12 @@ def jobs(draw):
         "shuffle": draw(st.sampled_from([True, True, False])),
         "max_batch_size": draw(st.sampled_from([None, None, 5])),
         "costliest_first": draw(st.booleans()),
+        "oversize": "error" if kind == "shapes" else draw(st.sampled_from(["error", "alone"])),
     }
 
     def options(max_tokens, step_tokens=None):
+        if common["oversize"] == "alone" and kind != "sized buckets":
+            max_tokens /= 3
         if "two budgets" in kind:
             max_tokens = (max_tokens, max_tokens * 0.75)
             step_tokens = step_tokens and (step_tokens, step_tokens * 0.75)
