@@ -10,13 +10,13 @@ from accelerate_ext import internals
 from rankwise.distributed.rings import Rings
 from rankwise.distributed.rings.gradients import GradientMode
 from rankwise.distributed.rings.job import RingJob
-from rankwise.distributed.rings.layout import Layout
+from rankwise.distributed.rings.layout import RingLayout
 from rankwise.distributed.rings.parts import partial_save_error
 
 
 def prepare_rings(
     accelerator: Accelerator,
-    layout: Layout,
+    layout: RingLayout,
     *,
     data_ring: int | None = None,
     gradient_rings: Sequence[int] | None = None,
@@ -24,10 +24,21 @@ def prepare_rings(
 ) -> Rings:
     """Open rings, and have `accelerator.prepare` fit DDP to them. Every rank must call, before `prepare`.
 
-    The options are `RingDDPStrategy`'s. The rings are also kept as `accelerator.rings`. For rings that
-    DDP need not know of, `open_rings` is enough.
+    The rings are also kept as `accelerator.rings`. For rings that DDP need not know of, `open_rings` is enough.
+
+    Args:
+        accelerator: The job's Accelerator.
+        layout: The rings by id, as for `open_rings`.
+        data_ring: The ring of replicas: DDP averages over it, and a rank's place in it decides its batches.
+        gradient_rings: Rings that carry the gradients, as for `reduce_over_rings`.
+        gradient_mode: How they share the work: "split", "deal" or "hierarchical".
+
+    Example:
+        rings = prepare_rings(accelerator, {1: Ring(), 2: Ring()}, gradient_rings=[1, 2])
+        model = accelerator.prepare(model)
     """
-    job = RingJob(layout, data_ring, gradient_rings, gradient_mode)
+    internals.check_private_names(accelerator)
+    job = RingJob(layout, data_ring=data_ring, gradient_rings=gradient_rings, gradient_mode=gradient_mode)
     if data_ring or gradient_rings is not None:
         handler = accelerator.ddp_handler or DistributedDataParallelKwargs()
         _check_uses_ddp(accelerator, handler)

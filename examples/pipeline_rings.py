@@ -86,11 +86,12 @@ def one_process_losses(examples: list[dict[str, torch.Tensor]], lengths: list[in
     model, losses = nn.Sequential(*make_stages()), []
     optimizer = torch.optim.SGD(model.parameters(), RATE)
     samplers = [DistributedBucketSampler(lengths, num_replicas=2, rank=rank, **PLAN) for rank in range(2)]
+    labels_in_a_mean_step = sum(lengths) / len(samplers[0])  # what TokenMeanLoss divides a step's summed loss by
     for first, second in itertools.islice(zip(*samplers, strict=True), STEPS):
         batch = PadCollator()([examples[index] for index in first + second])
         loss = mean_loss(model(batch["tokens"]), batch)
         optimizer.zero_grad()
-        loss.backward()
+        (loss * count_labels(batch) / labels_in_a_mean_step).backward()
         optimizer.step()
         losses.append(loss.item())
     return losses
@@ -103,7 +104,7 @@ def main() -> None:
         accelerator="cuda" if torch.cuda.device_count() >= 4 else "cpu",
         devices=4,
         strategy=RingDDPStrategy(rings=LAYOUT, data_ring=DATA),
-        callbacks=[Bucketing(), TokenMeanLoss(count=count_labels)],
+        callbacks=[Bucketing(), TokenMeanLoss(count="labels")],
         max_steps=STEPS,
         logger=False,
         enable_checkpointing=False,

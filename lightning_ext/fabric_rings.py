@@ -7,11 +7,11 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ext import internals
+from rankwise.distributed.failure_modes import FailureMode
 from rankwise.distributed.rings import Rings
 from rankwise.distributed.rings.gradients import GradientMode
 from rankwise.distributed.rings.job import RingJob
-from rankwise.distributed.rings.layout import Layout
-from rankwise.distributed.rings.modes import FailureMode
+from rankwise.distributed.rings.layout import RingLayout
 from rankwise.distributed.rings.parts import partial_save_error
 from rankwise.watchdog.watchdog import Watchdog
 
@@ -24,7 +24,7 @@ class FabricRingStrategy(DDPStrategy):
 
     def __init__(
         self,
-        rings: Layout | None = None,
+        rings: RingLayout | None = None,
         data_ring: int | None = None,
         gradient_rings: list[int] | None = None,
         gradient_mode: GradientMode = "split",
@@ -33,7 +33,13 @@ class FabricRingStrategy(DDPStrategy):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._job = RingJob(rings, data_ring, gradient_rings, gradient_mode, on_failure)
+        self._job = RingJob(
+            rings,
+            data_ring=data_ring,
+            gradient_rings=gradient_rings,
+            gradient_mode=gradient_mode,
+            on_failure=on_failure,
+        )
         self._watched = watchdog
         self.watchdog = Watchdog()
 

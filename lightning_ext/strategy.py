@@ -9,10 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ext import internals
 from lightning_ext.watchdog import RankWatchdog
+from rankwise.distributed.failure_modes import FailureMode
 from rankwise.distributed.rings import Ring, Rings
 from rankwise.distributed.rings.gradients import GradientMode
 from rankwise.distributed.rings.job import RingJob
-from rankwise.distributed.rings.modes import FailureMode
 from rankwise.distributed.rings.parts import gather_parts, merge_weights, own_part
 
 _PARTS = "rankwise_parts"
@@ -48,7 +48,13 @@ class RingDDPStrategy(DDPStrategy):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._job = RingJob(rings, data_ring, gradient_rings, gradient_mode, on_failure)
+        self._job = RingJob(
+            rings,
+            data_ring=data_ring,
+            gradient_rings=gradient_rings,
+            gradient_mode=gradient_mode,
+            on_failure=on_failure,
+        )
         self._watched = watchdog
         if kwargs.get("ddp_comm_hook") is not None:
             self._job.refuse_other_hook("ddp_comm_hook")

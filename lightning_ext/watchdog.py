@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from rankwise.watchdog.beats import Position
+from rankwise.watchdog.heartbeats import Location
 from rankwise.watchdog.watchdog import Watchdog
 
 
@@ -14,6 +14,9 @@ class RankWatchdog(Callback):
     """Names the rank that holds the job up, ends a failed job, and names a straggler at an epoch's end.
 
     `RingDDPStrategy` adds one by itself; with another strategy, put one in every rank's callbacks.
+
+    Example:
+        Trainer(strategy="fsdp", callbacks=[RankWatchdog()])
     """
 
     def __init__(self) -> None:
@@ -21,7 +24,7 @@ class RankWatchdog(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._watchdog is None and trainer.world_size > 1:
-            self._watchdog = Watchdog(partial(_position, trainer)).start()
+            self._watchdog = Watchdog(partial(_location, trainer)).start()
 
     def _hear_sigterm(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning installs its handler after `setup`, and that handler blocks in a broadcast.
@@ -48,14 +51,14 @@ class RankWatchdog(Callback):
         return {**vars(self), "_watchdog": None}
 
 
-def _position(trainer: Trainer) -> Position:
+def _location(trainer: Trainer) -> Location:
     stage = trainer.state.stage
     text = f"epoch {trainer.current_epoch}, step {trainer.global_step}"
     if stage is not None and not trainer.training:
         text += f" ({stage.value.replace('_', ' ')})"
     if trainer.state.fn != "fit":
-        return Position(text)
+        return Location(text)
     begun, length = trainer.fit_loop.epoch_loop.batch_progress.current.ready, trainer.num_training_batches
     if math.isfinite(length):
-        return Position(text, begun, int(length))
-    return Position(text, begun, begun if trainer.is_last_batch else None)
+        return Location(text, begun, int(length))
+    return Location(text, begun, begun if trainer.is_last_batch else None)

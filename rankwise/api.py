@@ -1,6 +1,7 @@
 """The core's public names, which `rankwise` and both adapters offer."""
 
 from rankwise.distributed import rings
+from rankwise.distributed.failure_modes import failure_mode
 from rankwise.distributed.rings import *  # noqa: F403
 from rankwise.lengths.cache import compute_lengths
 from rankwise.lengths.manifests import read_lengths
@@ -34,6 +35,7 @@ __all__ = [
     "Watchdog",
     "check_packing",
     "compute_lengths",
+    "failure_mode",
     "find_max_tokens",
     "find_quadratic_length",
     "print_once",

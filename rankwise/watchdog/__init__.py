@@ -1,1 +1,1 @@
-"""The watchdog. Each rank posts a beat; when ranks wait, one of them reads all beats and names the cause."""
+"""The watchdog. Each rank posts a heartbeat; when ranks wait, one of them reads all heartbeats and names the cause."""

@@ -1,95 +1,120 @@
-"""What the ranks' watchdogs post to each other."""
+"""What the ranks' watchdogs post to each other, in the job's store.
+
+A rank writes and reads a few short keys for each heartbeat. Only one rank at a time, the judge, reads all
+heartbeats, so the traffic grows with the number of ranks and not with its square.
+"""
 
 import json
 import time
-import uuid
+import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import torch.distributed as dist
-
-from rankwise.distributed.rings import internals
-from rankwise.distributed.rings.exchange import exchange
-from rankwise.watchdog.beats import Beat, Position, Verdict
+from rankwise.watchdog.heartbeats import Heartbeat, Verdict, longest_interval
 from rankwise.watchdog.link import Link
-from rankwise.watchdog.processes import Process
-from rankwise.watchdog.stragglers import Arrivals
+
+_SHARED_KEYS = ["judge", "verdict"]
 
 
 class Board:
-    """Every rank must build one at the same point. No method blocks for more than a few seconds."""
+    """One rank's view of the store. No method blocks for more than a few seconds."""
 
-    def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        prefix = f"rankwise-watchdog-{uuid.uuid4().hex}"  # a restarted job may find its old keys
-        if self.rank == 0:
-            # Reading a key that is not there would block.
-            keys = ["alert", "verdict", *(f"beat/{rank}" for rank in range(self.size))]
-            internals.default_store(prefix).multi_set(keys, [""] * len(keys))
-        cards = exchange("Watchdog.start", [prefix, Process.current()])
-        prefix, self.processes = cards[0][0], [Process(*process) for _, process in cards]
-        self._clock_origin = self._shared_instant(internals.default_store(prefix))
-        self.name, self.link = prefix, Link(prefix)
+    def __init__(self, link: Link, rank: int, size: int) -> None:
+        self.link, self.rank, self.size = link, rank, size
         self.verdict: Verdict | None = None
+        self.is_judge = False
         self.host_left = False
-        self._alert, self._alert_at = b"", float("-inf")
-        self._seen: dict[int, tuple[bytes, Beat, float]] = {}
+        self._judge_entry = ""
+        self._judge_seen_at = float("-inf")
+        self._seen: dict[int, tuple[bytes, Heartbeat, float]] = {}
         self._counted: set[str] = set()
+        self._posted_trace = ""
 
-    def _shared_instant(self, store: dist.Store) -> float:
-        """This host's clock at a moment that is the same on all ranks, to a millisecond or so."""
-        if store.add("ready", 1) == self.size:
-            store.set("go", "")
-        store.wait(["go"], internals.timeout_of(dist.group.WORLD))
-        return time.time()
+    def create_keys(self, store: Any, first: Heartbeat) -> None:
+        """All ranks must have done this before any posts, because reading a missing key would block."""
+        values = dict.fromkeys(_SHARED_KEYS if self.rank == 0 else [], "")
+        values |= {f"heartbeat/{self.rank}": first.encode(), f"trace/{self.rank}": "", f"notice/{self.rank}": ""}
+        store.multi_set(list(values), list(values.values()))
 
     @property
     def in_reach(self) -> bool:
-        return not (self.link.down or self.host_left or self.link.stalled_for > 2)
+        return not (self.link.down or self.host_left or self.link.is_stalled)
 
     def is_alert(self, now: float) -> bool:
-        return now - self._alert_at < 2.5
+        """Whether some rank is acting as the judge."""
+        return bool(self._judge_entry) and now - self._judge_seen_at < 2.5 * longest_interval(self.size)
 
-    def post(self, beat: Beat, now: float, troubled: bool, read_all: bool) -> None:
-        """Post this rank's beat and read the news. Rank 0's beat always, as it may take the store with it."""
-        ranks = range(self.size) if read_all else range(1)
-        values = {f"beat/{self.rank}": beat.encode()}
-        if troubled:
-            values["alert"], self._alert_at = f"{self.rank} {beat.serial}", now
+    def post(self, heartbeat: Heartbeat, trace: str, now: float) -> str:
+        """Post this rank's heartbeat and read the news. Returns the latest notice for this rank to print."""
+        values = {f"heartbeat/{self.rank}": heartbeat.encode()}
+        if trace and trace != self._posted_trace:
+            values[f"trace/{self.rank}"] = trace
+        # Rank 0's heartbeat is always read, as it may take the store with it.
+        keys = ["judge", "heartbeat/0", f"notice/{self.rank}"] + ([] if self.verdict else ["verdict"])
 
         def swap(store: Any) -> list[bytes]:
             store.multi_set(list(values), list(values.values()))
-            return store.multi_get(["alert", "verdict", *(f"beat/{rank}" for rank in ranks)])
+            return store.multi_get(keys)
 
-        if self.host_left or (news := self.link.call(swap)) is None:
-            return
-        alert, verdict, *beats = news
-        if alert != self._alert:
-            self._alert, self._alert_at = alert, now
-        if verdict:
-            self.verdict = Verdict(**json.loads(verdict))
-        for rank, raw in zip(ranks, beats, strict=True):
-            if rank not in self._seen or raw != self._seen[rank][0]:
-                theirs = Beat.decode(raw) if raw else Beat(rank, 0, 1, Position("the start"))
-                self._seen[rank] = raw, theirs, now
+        news = None if self.host_left else self.link.call(swap)
+        if news is None:
+            return ""
+        self._posted_trace = trace or self._posted_trace
+        judge_entry, first_heartbeat, notice, *verdict = news
+        self._note_judge(judge_entry.decode(), now)
+        self._note_heartbeats([0], [first_heartbeat], now)
+        if any(verdict):
+            self.verdict = _decode_verdict(verdict[0])
         if self.rank != 0 and self.link.hosted_by_rank_zero and self._seen[0][1].left:
             self.host_left = bool(self.count("out"))
+        return notice.decode()
 
-    def beats(self, own: Beat, now: float) -> dict[int, Beat]:
-        """All beats as last read; or, with the store out of reach, this rank's and its host's."""
-        known: Iterable[int] = self._seen
-        if not self.in_reach:
+    def offer_to_judge(self, serial: int, now: float, *, troubled: bool) -> None:
+        """A rank in trouble becomes the judge if there is none, and stays it until its trouble is over."""
+        wanted = self.is_judge or (troubled and not self.is_alert(now))
+        if not wanted or self.host_left:
+            return
+        entry = f"{self.rank} {serial}" if troubled else ""
+        winner = self.link.call(lambda store: store.compare_set("judge", self._judge_entry, entry))
+        if winner is not None:
+            self._note_judge(winner.decode(), now)
+
+    def read_heartbeats(self, own: Heartbeat, now: float) -> dict[int, Heartbeat] | None:
+        """Every rank's, or None if the store is slow. With the store out of reach, this rank's and its host's."""
+        known: Iterable[int] = range(self.size)
+        if self.in_reach:
+            raws = self.link.call(lambda store: store.multi_get([f"heartbeat/{rank}" for rank in known]))
+            if raws is None:
+                return None
+            self._note_heartbeats(known, raws, now)
+        else:
             known = {0} & set(self._seen) if self.link.hosted_by_rank_zero else ()
             if known and self.link.down:
                 own = replace(own, dead=[*own.dead, 0])
-        beats = {rank: replace(self._seen[rank][1], age=now - self._seen[rank][2]) for rank in known}
-        return {**beats, self.rank: own}
+        heartbeats = {}
+        for rank in known:
+            _, heartbeat, seen_at = self._seen[rank]
+            heartbeat.age = now - seen_at
+            heartbeats[rank] = heartbeat
+        return {**heartbeats, self.rank: own}
+
+    def read_trace(self, rank: int) -> str:
+        raw = self.link.call(lambda store: store.get(f"trace/{rank}")) if self.in_reach else None
+        return raw.decode() if raw else ""
+
+    def send_notice(self, rank: int, text: str) -> None:
+        self.link.call(lambda store: store.set(f"notice/{rank}", text))
+
+    def propose(self, verdict: Verdict) -> None:
+        packed = zlib.compress(json.dumps(vars(verdict)).encode()).hex()  # every rank will read it
+        if winner := self.link.call(lambda store: store.compare_set("verdict", "", packed)):
+            self.verdict = _decode_verdict(winner)
 
     def count(self, name: str) -> int | None:
         """How many ranks have reached a point, this one included, which is counted once."""
 
-        def add(store: dist.Store) -> int:
+        def add(store: Any) -> int:
             first = name not in self._counted
             self._counted.add(name)
             return store.add(name, int(first))
@@ -99,28 +124,18 @@ class Board:
     def wait_for_count(self, name: str, wanted: int, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while (self.count(name) or 0) < wanted and self.in_reach and time.monotonic() < deadline:
-            time.sleep(0.005)
+            time.sleep(max(0.01, self.size / 8192))
 
-    def propose(self, verdict: Verdict) -> None:
-        text = json.dumps(vars(verdict))
-        if winner := self.link.call(lambda store: store.compare_set("verdict", "", text)):
-            self.verdict = Verdict(**json.loads(winner))
+    def _note_judge(self, entry: str, now: float) -> None:
+        if entry != self._judge_entry:
+            self._judge_entry, self._judge_seen_at = entry, now
+        self.is_judge = entry.startswith(f"{self.rank} ")
 
-    def post_arrivals(self, epoch: int, arrivals: Arrivals) -> None:
-        text = json.dumps([epoch, self._clock_origin, arrivals])
-        if not self.host_left:
-            self.link.call(lambda store: (store.set(f"arrivals/{self.rank}", text), store.add(f"epoch/{epoch}", 1)))
+    def _note_heartbeats(self, ranks: Iterable[int], raws: list[bytes], now: float) -> None:
+        for rank, raw in zip(ranks, raws, strict=True):
+            if rank not in self._seen or raw != self._seen[rank][0]:
+                self._seen[rank] = raw, Heartbeat.decode(raw), now
 
-    def arrivals(self, epoch: int) -> list[Arrivals] | None:
-        """Every rank's arrivals on one clock, once all have posted theirs for this epoch."""
-        if self.link.call(lambda store: store.add(f"epoch/{epoch}", 0)) != self.size:
-            return None
-        keys = [f"arrivals/{rank}" for rank in range(self.size)]
-        posts = [json.loads(raw) for raw in self.link.call(lambda store: store.multi_get(keys)) or ()]
-        if {post[0] for post in posts} != {epoch}:
-            return None
-        origins = {process.host: post[1] for process, post in zip(self.processes, posts, strict=True)}
-        return [
-            {group: [t - origins[process.host] for t in times] for group, times in post[2].items()}
-            for process, post in zip(self.processes, posts, strict=True)
-        ]
+
+def _decode_verdict(raw: bytes) -> Verdict:
+    return Verdict(**json.loads(zlib.decompress(bytes.fromhex(raw.decode()))))

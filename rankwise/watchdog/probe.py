@@ -1,15 +1,18 @@
-"""Turns the state of this rank into beats."""
+"""Turns the state of this rank into heartbeats."""
 
+import os
 import re
+import socket
 import sys
 import threading
 from collections.abc import Callable, Mapping
 
 import torch.distributed as dist
 
+from rankwise.distributed import internals
 from rankwise.watchdog import stacks
-from rankwise.watchdog.beats import Beat, Position, Wait
-from rankwise.watchdog.processes import Process
+from rankwise.watchdog.heartbeats import Heartbeat, Location, Wait, longest_interval
+from rankwise.watchdog.processes import RankProcess
 from rankwise.watchdog.waits import WaitFinder, shortest_timeout
 
 # Gloo raises plain RuntimeErrors, told apart only by the source file that they name.
@@ -17,57 +20,68 @@ _GLOO_FAILURE = re.compile(r"gloo/transport|Application timeout caused pair clos
 
 
 class Probe:
-    """Watches the thread that builds it. That thread sets the attributes; the monitor's calls `beat`."""
+    """Watches the thread that builds it. That thread sets `error` and `signalled`; the monitor's does the rest."""
 
-    def __init__(self, position: Callable[[], Position], neighbours: Mapping[int, Process]) -> None:
+    def __init__(self, world: dist.ProcessGroup, locate: Callable[[], Location]) -> None:
         self.error: BaseException | None = None
         self.signalled = False
-        self.left = False
+        self.thread_id = threading.get_ident()
         self.interval = 1.0
-        self._rank, self._thread = dist.get_rank(), threading.get_ident()
-        self._position, self._neighbours = position, neighbours
-        self._finder = WaitFinder()
-        self._last_waits: list[Wait] = []
-        self._last_waited = 0.0
+        self.patience = 10.0  # a shorter wait is no cause for a closer look
+        self._rank, self._size = world.rank(), world.size()
+        self._locate = locate
+        self._finder = WaitFinder(world)
+        self._failed_wait: Wait | None = None
+        self._has_given_up = False
         self._serial = 0
 
-    @property
-    def just_timed_out(self) -> bool:
-        """Whether a wait has ended in the last moments, and at its timeout."""
-        return any(wait.seconds >= wait.timeout - 1.5 * self.interval for wait in self._last_waits)
-
-    def beat(self, now: float, alert: bool) -> Beat:
-        """With `alert`, some rank is in trouble: look sooner, and add the stack."""
+    def heartbeat(
+        self, now: float, neighbours: Mapping[int, RankProcess], *, alert: bool = False, left: bool = False
+    ) -> Heartbeat:
+        """With `alert`, some rank is in trouble, which calls for a closer look."""
         timeout = shortest_timeout()
-        self.interval = min(1.0, max(0.05, timeout / 20))
+        self.interval = longest_interval(self._size) * min(1.0, max(0.1, timeout / 20))
+        self.patience = min(10.0, timeout / 4)
         self._serial += 1
-        states = {rank: process.state() for rank, process in self._neighbours.items()}
-        beat = Beat(
-            self._rank,
-            self._serial,
-            self.interval,
-            self._position(),
+        states = {rank: process.state() for rank, process in neighbours.items()}
+        heartbeat = Heartbeat(
+            rank=self._rank,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            serial=self._serial,
+            interval=self.interval,
+            location=self._locate(),
             signalled=self.signalled,
-            left=self.left,
+            nccl_has_failed=internals.nccl_has_failed(),
+            left=left,
             dead=[rank for rank, state in states.items() if state == "dead"],
             stopped=[rank for rank, state in states.items() if state == "stopped"],
         )
+        error, nccl_has_failed = self.error, heartbeat.nccl_has_failed
+        frame = None if error or left else sys._current_frames().get(self.thread_id)
+        urgent = alert or left or nccl_has_failed or error is not None
+        if not self._has_given_up:  # from then on, the wait that failed is all that matters
+            self._finder.update(now, frame, patience=self.patience, urgent=urgent)
+            self._has_given_up = error is not None and is_failed_collective(error)
+            self._failed_wait = self._finder.failed_wait(error, now) if error and self._has_given_up else None
+        heartbeat.activity = stacks.activity(frame)
+        heartbeat.finished = self._finder.finished
+        heartbeat.raised = error is not None and not self._has_given_up
+        if self._has_given_up:
+            heartbeat.wait, heartbeat.gave_up = self._failed_wait, True
+        elif error is None and not left:
+            heartbeat.wait, heartbeat.gave_up = self._finder.wait, nccl_has_failed or self._finder.is_overdue
+        return heartbeat
+
+    def trace(self) -> str:
+        """The traceback of this rank's exception, or else its stack."""
         if self.error is not None:
-            beat.error, beat.lost = stacks.format_error(self.error), is_failed_collective(self.error)
-            beat.waits = self._last_waits if beat.lost else []  # what it gave up on
-        elif not self.left:
-            frame = sys._current_frames().get(self._thread)
-            beat.activity, beat.stack = stacks.activity(frame), stacks.format_stack(frame) if alert else ""
-            beat.waits = self._finder.find(now, self.interval if alert else min(10, timeout / 4), frame)
-            if beat.waits:
-                self._last_waits, self._last_waited = beat.waits, now
-            elif now - self._last_waited > 2:
-                self._last_waits = []
-        return beat
+            return stacks.format_error(self.error)
+        return stacks.format_stack(sys._current_frames().get(self.thread_id))
 
 
 def is_failed_collective(error: BaseException) -> bool:
-    return any(
-        isinstance(link, dist.DistError) or (isinstance(link, RuntimeError) and _GLOO_FAILURE.search(str(link)))
-        for link in (error, error.__cause__)
-    )
+    for link in (error, error.__cause__):
+        if isinstance(link, dist.DistError) or (isinstance(link, RuntimeError) and _GLOO_FAILURE.search(str(link))):
+            return True
+    return False

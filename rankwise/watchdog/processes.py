@@ -1,78 +1,74 @@
-"""The job's processes on this host, as /proc shows them. Without /proc, none is seen or ended."""
+"""The job's processes on this host."""
 
 import contextlib
 import os
-import signal
 import socket
-from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import psutil
+
+_LOADER_WORKER = "pt_data_worker"  # the name that torch gives a DataLoader's worker process
 
 
-class Status(NamedTuple):
-    state: str
-    parent: int
-    session: int
-    started: int
-
-
-class Process(NamedTuple):
-    host: str
+class RankProcess(NamedTuple):
     pid: int
-    namespace: str  # two containers can share a host name, and still mean different processes by one pid
-    started: int  # tells this process from a later one with its pid
+    started: float  # tells this process from a later one with its pid
 
     @classmethod
-    def current(cls) -> "Process":
-        namespace, status = "", _status(os.getpid())
-        with contextlib.suppress(OSError):
-            if os.readlink("/proc/self") == str(os.getpid()):
-                boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-                namespace = f"{boot} {os.readlink('/proc/self/ns/pid')}"
-        return cls(socket.gethostname(), os.getpid(), namespace, status.started if status else 0)
+    def current(cls) -> "RankProcess":
+        return cls(os.getpid(), _started(psutil.Process()))
 
-    def can_see(self, other: "Process") -> bool:
-        return bool(self.namespace) and self.namespace == other.namespace
-
-    def state(self) -> str:
-        """One of "dead", "stopped" and "alive", for a process that this one can see."""
-        status = _status(self.pid)
-        if status is None or status.started != self.started or status.state in "ZX":
+    def state(self) -> Literal["alive", "stopped", "dead"]:
+        try:
+            process = psutil.Process(self.pid)
+            status, is_another = process.status(), abs(_started(process) - self.started) > 2
+        except psutil.NoSuchProcess:
             return "dead"
-        return "stopped" if status.state == "T" else "alive"
+        except psutil.AccessDenied:
+            return "alive"
+        if is_another or status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+            return "dead"
+        return "stopped" if status == psutil.STATUS_STOPPED else "alive"
+
+    def kill_loader_workers(self) -> None:
+        """Every other child is the user's own, such as a log filter or an uploader, and is left alone."""
+        if self.state() == "dead":
+            return
+        with contextlib.suppress(psutil.Error):
+            for worker in _loader_workers(psutil.Process(self.pid)):
+                with contextlib.suppress(psutil.Error):
+                    worker.kill()
+
+    def kill(self) -> None:
+        """End the rank and its loader workers."""
+        self.kill_loader_workers()
+        if self.state() != "dead":
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(self.pid).kill()
 
 
-def kill_helpers(process: Process, ranks: Iterable[Process]) -> None:
-    """End a rank's descendants, such as loader workers. Other ranks and detached services are left."""
-    if not process.namespace or process.state() == "dead":
-        return
-    table = {int(name): status for name in os.listdir("/proc") if name.isdigit() and (status := _status(int(name)))}
-    spared, family = {rank.pid for rank in ranks}, [process.pid]
-    for parent in family:
-        family += [
-            pid
-            for pid, status in table.items()
-            if status.parent == parent and status.session == table[parent].session and pid not in spared
-        ]
-    for pid in family[1:]:
-        _kill(pid)
-
-
-def kill_rank(process: Process, ranks: Iterable[Process]) -> None:
-    kill_helpers(process, ranks)
-    if process.state() != "dead":
-        _kill(process.pid)
-
-
-def _kill(pid: int) -> None:
-    with contextlib.suppress(OSError):
-        os.kill(pid, signal.SIGKILL)
-
-
-def _status(pid: int) -> Status | None:
+def pid_space() -> str:
+    """The same for processes that mean the same process by a pid. Two containers may share a host name."""
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()  # the name before it may hold anything
-        return Status(fields[0].decode(), int(fields[1]), int(fields[3]), int(fields[19]))
-    except (OSError, IndexError):
-        return None
+        if os.readlink("/proc/self") == str(os.getpid()):
+            boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            return f"{boot_id} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        pass
+    return f"{socket.gethostname()} {os.getpid()} {os.urandom(8).hex()}"  # unknown, so shared with no one
+
+
+def _started(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()  # unlike either alone, this holds when the clock is set
+
+
+def _loader_workers(parent: psutil.Process) -> list[psutil.Process]:
+    workers = []
+    for child in parent.children():
+        with contextlib.suppress(psutil.Error):
+            if child.name() == _LOADER_WORKER:
+                workers.append(child)
+            elif "multiprocessing.forkserver" in " ".join(child.cmdline()):
+                workers += [process for process in child.children() if process.name() == _LOADER_WORKER]
+    return workers

@@ -7,7 +7,7 @@ from types import FrameType
 BACKWARD = "in the backward pass"
 # (part of a path, function names or None for any, activity). The first row that matches any frame wins.
 _ACTIVITIES = (
-    ("rankwise/rings/watch/", ("start",), "starting up"),
+    ("rankwise/watchdog/", ("start",), "starting up"),
     ("torch/utils/data/", None, "loading a batch"),
     ("rankwise/loading/", ("__iter__", "__next__"), "loading a batch"),
     ("torch/serialization.py", ("save",), "saving a checkpoint"),

@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from datetime import timedelta
 
 import lightning as L
 import torch
@@ -13,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_ext import RingDDPStrategy
 from rankwise.watchdog.watchdog import Watchdog
-from tests.rings.backends import device, start_world
+from tests.rings.backends import device, set_timeout, start_world
 
 QUIET = {
     "accelerator": "cpu",
@@ -44,11 +43,22 @@ class Faulty(Dataset):
 def shorten_timeout(seconds, group=None):
     """Only once all ranks are up, which can take long on a busy machine."""
     dist.barrier()
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+    set_timeout(seconds, group)
+
+
+class Scale(torch.nn.Module):
+    """It needs no matrix product, which the stand-in lacks."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.rand(1, 4))
+
+    def forward(self, batch):
+        return (batch * self.weight).sum(-1)
 
 
 def train_plainly(loader, timeout):
-    model = DistributedDataParallel(torch.nn.Linear(4, 1).to(device()))
+    model = DistributedDataParallel(Scale().to(device()))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with Watchdog():
         for step, batch in enumerate(loader):
@@ -68,7 +78,7 @@ def plain_job(backend, fault, culprit, timeout, workers=0):
 class Line(L.LightningModule):
     def __init__(self, timeout=None):
         super().__init__()
-        self.layer, self.timeout = torch.nn.Linear(4, 1), timeout
+        self.layer, self.timeout = Scale(), timeout
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         assert dist.get_world_size() == int(os.environ["WORLD_SIZE"])

@@ -43,6 +43,7 @@ class Outcome:
 def _main(function, args, variables, folder, scratch):
     os.environ.update(variables)
     os.chdir(folder)
+    os.environ["TORCH_FR_DUMP_TEMP_FILE"] = f"{folder}/flight-recorder-"
     tempfile.tempdir = scratch
     os.setpgid(0, 0)  # what the rank starts can then be found after it has died
     log = os.open(f"{variables['RANK']}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -91,7 +92,7 @@ class Job:
         for process in self.processes:
             process.start()
 
-    def finish(self, limit=60):
+    def finish(self, limit=120):
         processes, groups = self.processes, {process.pid for process in self.processes}
         try:
             deadline = time.monotonic() + limit

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise.distributed.rings import Ring, RingLayoutError, RingLookupError, open_device_rings
-from tests.rings.backends import needs_gpu
+from tests.rings.backends import needs_gpu, needs_kernels
 
 three_gpus = pytest.mark.skipif(torch.cuda.device_count() < 3, reason="needs three GPUs in one process")
 
@@ -16,7 +16,9 @@ def on_loopback():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
-@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu, three_gpus])])
+@pytest.mark.parametrize(
+    "kind", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu, three_gpus, needs_kernels])]
+)
 def test_a_thread_for_each_device(kind):
     devices = [f"{kind}:{i}" for i in range(3)]
 

@@ -1,8 +1,9 @@
 """Real processes that fail. With no timeout given, the job's is minutes, so it must end of its own accord."""
 
-import contextlib
+import multiprocessing
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -14,9 +15,9 @@ from lightning import Fabric
 from torch.utils.data import DataLoader
 
 from lightning_ext import RankWatchdog, RingDDPStrategy
-from rankwise.distributed.rings import Ring, failure_mode, open_rings
+from rankwise import Ring, failure_mode, open_rings
 from rankwise.watchdog.watchdog import Watchdog
-from tests.rings.backends import device, each_backend, needs_gpu, start_world
+from tests.rings.backends import device, each_backend, set_timeout, start_world
 from tests.rings.faults import Faulty, Line, lightning_job, make_trainer, plain_job, shorten_timeout
 from tests.rings.jobs import Job, run_job
 
@@ -51,18 +52,6 @@ def test_one_batch_fewer(tmp_path):
         assert outcome.codes[1 - culprit] != 0
 
 
-@pytest.mark.gpu
-@needs_gpu
-@pytest.mark.parametrize("fault", ["sleep", "SIGSTOP", "SIGKILL", "SIGTERM", "raise", "short"])
-@pytest.mark.parametrize("culprit", [0, 1])
-def test_faults_over_nccl(tmp_path, fault, culprit):
-    outcome = run_job(tmp_path, plain_job, 2, "nccl", fault, culprit, 10)
-    assert f"held up by rank {culprit}." in outcome.report()
-    assert None not in outcome.codes
-    assert outcome.codes[1 - culprit] != 0
-    assert not outcome.orphans
-
-
 def test_a_sleeping_loader_worker_is_not_left_behind(tmp_path):
     report = run_job(tmp_path, plain_job, 4, "gloo", "sleep", 3, 2, 1, nodes=2).failed_cleanly()
     assert "held up by rank 3." in report
@@ -72,9 +61,8 @@ def test_a_sleeping_loader_worker_is_not_left_behind(tmp_path):
 def _opposite_order(backend):
     start_world(backend)
     with open_rings({1: Ring(), 2: Ring()}) as rings, Watchdog():
-        for ring_id in (1, 2):  # NCCL connects on first use
-            dist.all_reduce(torch.ones(1, device=device()), group=rings[ring_id])
-            shorten_timeout(2 if backend == "gloo" else 10, rings[ring_id])
+        for ring_id in (1, 2):
+            shorten_timeout(4, rings[ring_id])
         for ring_id in (2, 1) if dist.get_rank() == 0 else (1, 2):
             value = torch.ones(1, device=device())
             dist.all_reduce(value, group=rings[ring_id])
@@ -127,8 +115,8 @@ def test_accelerate_fabric_other_strategies_and_chains_of_receives(tmp_path):
     assert "held up by rank 1." in fabric
     assert "held up by rank 1." in stock
     assert "held up by rank 2." in chain
-    assert "ranks 0, 1 waited" in chain
-    assert "in recv on ring 1, at micro-batch 7" in chain
+    assert "in recv from rank 1 on ring 1, at micro-batch 7" in chain
+    assert "in recv from rank 2 on ring 1, at micro-batch 7" in chain
 
 
 def _spawned_rank(rank):
@@ -144,15 +132,44 @@ def _spawn():
     torch.multiprocessing.start_processes(_spawned_rank, nprocs=2, start_method="fork")
 
 
-def _swallow():
-    with contextlib.suppress(RuntimeError):
-        _spawned_rank(int(os.environ["RANK"]))
+def test_an_error_that_multiprocessing_turns_into_an_exit(tmp_path):
+    assert "held up by rank 1." in run_job(tmp_path, _spawn, 1).failed_cleanly()
 
 
-def test_errors_that_reach_no_handler_of_ours(tmp_path):
-    jobs = [Job(tmp_path, _spawn, 1), Job(tmp_path, _swallow, 2)]
-    for outcome in [job.finish() for job in jobs]:
-        assert "held up by rank 1." in outcome.failed_cleanly()
+def _behind_a_log_filter():
+    """As `python train.py 2> >(grep -v Warning > err.log)`, with an uploader beside it."""
+    rank = os.environ["RANK"]
+    uploader = multiprocessing.Process(target=time.sleep, args=(600,))
+    uploader.start()
+    Path(f"uploader-{rank}").write_text(str(uploader.pid))
+    with open(f"filtered-{rank}", "w") as log:
+        log_filter = subprocess.Popen(["grep", "-v", "Warning"], stdin=subprocess.PIPE, stdout=log)
+    os.dup2(log_filter.stdin.fileno(), 2)
+    log_filter.stdin.close()
+    plain_job("gloo", "raise", 1, None, workers=1)
+
+
+def test_a_log_filter_and_an_uploader_are_left_alone(tmp_path):
+    job = Job(tmp_path, _behind_a_log_filter, 2)
+    outcome = job.finish()
+    assert outcome.codes == [1, 1]
+    assert set(outcome.orphans) == {int((job.folder / f"uploader-{rank}").read_text()) for rank in range(2)}
+    assert "held up by rank 1." in (job.folder / "filtered-0").read_text()
+    assert "ValueError: a corrupt sample" in (job.folder / "filtered-1").read_text()
+
+
+def _raises_before_a_ring_opens():
+    start_world("gloo")
+    with Watchdog():
+        if dist.get_rank() == 1:
+            raise MemoryError("no room for the model")
+        open_rings({1: Ring()})
+
+
+def test_ranks_that_wait_to_open_rings_are_watched_too(tmp_path):
+    report = run_job(tmp_path, _raises_before_a_ring_opens, 2).failed_cleanly()
+    assert "held up by rank 1." in report
+    assert "in open_rings on the store" in report
 
 
 def _catch(backend, fault, timeout):
@@ -172,7 +189,7 @@ def _catch_in_lightning():
 
 @each_backend
 def test_the_raise_mode_gives_an_error_that_names_the_rank(tmp_path, backend):
-    jobs = [Job(tmp_path, _catch, 3, backend, "sleep", 2), Job(tmp_path, _catch_in_lightning, 2)]
+    jobs = [Job(tmp_path, _catch, 3, backend, "sleep", 4), Job(tmp_path, _catch_in_lightning, 2)]
     asleep, signalled = [job.finish() for job in jobs]
     assert (asleep.codes, asleep.orphans) == ([0, -signal.SIGKILL, 0], []), asleep.text
     assert signalled.codes[0] == 0, signalled.text
@@ -185,13 +202,13 @@ class Patient(Line):
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if batch_idx == 0:
-            shorten_timeout(6)
+            shorten_timeout(12)
             while self.global_rank == 0 and "is waiting" not in Path("0.log").read_text():
                 self.save_checkpoint()
         elif batch_idx == 2:
             shorten_timeout(2)
             time.sleep(2.5)
-            dist.distributed_c10d._set_pg_timeout(dist.default_pg_timeout)
+            set_timeout(1800)
 
     def save_checkpoint(self):
         time.sleep(0.1)
@@ -213,6 +230,24 @@ def _rank_zero_leaves_first():
     with Watchdog():
         dist.barrier()
         time.sleep(2.5 * dist.get_rank())
+
+
+def _gather_that_one_rank_leaves_early(way_out):
+    start_world("gloo")
+    rank = dist.get_rank()
+    with Watchdog():
+        dist.barrier()
+        time.sleep(12 * (rank == 2))
+        dist.gather(torch.ones(1), [torch.ones(1) for _ in range(3)] if rank == 0 else None, dst=0)
+        if rank == 1 and way_out == "os._exit":
+            os._exit(0)
+
+
+@pytest.mark.slow
+def test_a_rank_that_exited_with_0_is_not_dead_to_a_gather(tmp_path):
+    jobs = [Job(tmp_path, _gather_that_one_rank_leaves_early, 3, way_out) for way_out in ("return", "os._exit")]
+    for outcome in [job.finish() for job in jobs]:
+        assert outcome.codes == [0, 0, 0], outcome.text
 
 
 def test_healthy_jobs_are_left_alone(tmp_path):

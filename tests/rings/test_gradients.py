@@ -1,7 +1,6 @@
 import contextlib
 import copy
 import os
-from datetime import timedelta
 
 import pytest
 import torch
@@ -9,11 +8,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise.distributed.rings import Ring, RingLayoutError, internals, open_rings, reduce_over_rings
+from rankwise.distributed import internals
+from rankwise.distributed.rings import Ring, RingLayoutError, open_rings, reduce_over_rings
 from rankwise.distributed.rings.gradients import RingReducer, may_overlap
 from rankwise.distributed.rings.job import RingJob
 from tests.ranks import run_ranks
-from tests.rings.backends import device, each_backend, run_on
+from tests.rings.backends import device, each_backend, needs_kernels, run_on, set_timeout
 
 CASES = [("deal", [1, 2]), ("split", [1, 2, 0]), ("hierarchical", [3, 4])]
 
@@ -75,7 +75,7 @@ def _compare_with_stock():
                 ddp = DistributedDataParallel(copy.deepcopy(model), **options)
                 before = launched_on(rings[ring_ids[0]]), launched_on(rings[2])
                 if unused:  # one collective at a time, as on NCCL without the implicit order
-                    ddp.register_comm_hook(None, RingReducer(rings, ring_ids, mode, False).reduce_bucket)
+                    ddp.register_comm_hook(None, RingReducer(rings, ring_ids, mode, overlap=False).reduce_bucket)
                 else:
                     reduce_over_rings(ddp, rings, ring_ids, mode)
                 torch.testing.assert_close(gradients(ddp, unused), expected, rtol=1e-5, atol=1e-7)
@@ -86,6 +86,7 @@ def _compare_with_stock():
     return compared
 
 
+@needs_kernels
 @each_backend
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_gradients_equal_stock_ddp(backend, world):
@@ -104,6 +105,7 @@ def _within_a_data_ring():
         return expected[0][-1].tolist()
 
 
+@needs_kernels
 @each_backend
 def test_gradients_stay_within_the_data_ring(backend):
     a, b, c, d = run_on(backend, _within_a_data_ring, 4)
@@ -115,7 +117,7 @@ def _peer_never_comes(mode, ring_ids):
         ddp = DistributedDataParallel(Branches(), bucket_cap_mb=1e-4, find_unused_parameters=True)
         reduce_over_rings(ddp, rings, ring_ids, mode)
         for ring_id in set(ring_ids) - {0}:
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), rings[ring_id])
+            set_timeout(0.2, rings[ring_id])
         if dist.get_rank() == 0:
             with pytest.raises(RuntimeError, match=r"Timed out|timeout"):
                 ddp(torch.tensor([1])).backward()
@@ -134,7 +136,7 @@ def _launch_order():
             reduce_over_rings(ddp, rings, ring_ids, mode)
             gradients(ddp)
         ids = {group.group_name: ring_id for ring_id, group in rings.items()}
-        return [(ids[record["group"]], record["operation"]) for record in internals.recent_collectives()]
+        return [(ids[record.group_name], record.operation) for record in internals.recent_records()]
 
 
 def test_all_ranks_launch_in_one_order():
@@ -180,7 +182,7 @@ def test_rings_that_would_give_wrong_sums_are_refused_on_every_rank():
 
 
 def _batch_norm_group():
-    job = RingJob({1: [[0], [1]]}, 1, None, "split")
+    job = RingJob({1: [[0], [1]]}, data_ring=1)
     job.start()
     ddp = DistributedDataParallel(Branches(), **job.ddp_kwargs())
     ddp.module.norm = nn.SyncBatchNorm(1)  # added late, since DDP refuses one on the CPU

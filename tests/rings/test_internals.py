@@ -14,9 +14,11 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from accelerate_ext import internals as accelerate_internals
 from lightning_ext import internals as lightning_internals
-from rankwise.distributed.rings import Ring, backends, internals, open_rings
+from rankwise.distributed import internals
+from rankwise.distributed.rings import Ring, backends, open_rings
+from rankwise.watchdog.interrupting import close_gloo_group
 from rankwise.watchdog.probe import is_failed_collective
-from rankwise.watchdog.waits import WaitFinder, interrupt
+from rankwise.watchdog.waits import WaitFinder
 from tests.ranks import run_ranks
 
 
@@ -27,19 +29,26 @@ def _blocked_in(call):
             thread = pool.submit(threading.get_ident).result()
             options = {"src": 1} if call == "recv" else {}
             blocked = pool.submit(getattr(dist, call), torch.ones(3), group=rings[1], **options)
-            finder = WaitFinder()
-            while not (waits := finder.find(time.monotonic(), 0.05, sys._current_frames()[thread])):
+            finder = WaitFinder(dist.group.WORLD)
+            while not (wait := finder.wait):
+                finder.update(time.monotonic(), sys._current_frames()[thread], patience=0.05, urgent=False)
                 time.sleep(0.02)
-            (wait,) = waits
-            interrupt(wait)
+            close_gloo_group(wait)
             assert is_failed_collective(blocked.exception(30))
         dist.barrier()
-        return wait and (wait.label, sorted(wait.members), wait.operation, wait.timeout)
+        return wait and (wait.label, wait.operation, wait.peers, wait.number, wait.timeout)
 
 
-@pytest.mark.parametrize(("call", "shown"), [("all_reduce", "all_reduce of [3]"), ("recv", "recv")])
-def test_a_blocked_gloo_call_can_be_seen_and_interrupted(call, shown):
-    assert run_ranks(_blocked_in, 2, call) == [("ring 1", [0, 1], shown, 90), None]
+@pytest.mark.parametrize(("call", "peers", "number"), [("all_reduce", None, 1), ("recv", [1], 0)])
+def test_a_blocked_gloo_call_can_be_seen_and_interrupted(call, peers, number):
+    assert run_ranks(_blocked_in, 2, call) == [("ring 1", call, peers, number, 90), None]
+
+
+def test_a_private_name_that_has_moved_is_a_clear_error(monkeypatch):
+    internals.check_private_names.__wrapped__()
+    monkeypatch.delattr(dist.distributed_c10d, "_new_process_group_helper")
+    with pytest.raises(RuntimeError, match="_new_process_group_helper"):
+        internals.check_private_names.__wrapped__()
 
 
 def _unbound_while_opening():
@@ -53,12 +62,13 @@ def test_rings_do_not_inherit_the_bound_device():
     assert run_ranks(_unbound_while_opening, 2) == [True, True]
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="needs torch built with NCCL")
 def test_nccl_options_and_recorder():
     options = backends.nccl_options(Ring(nccl={"is_high_priority_stream": True, "max_ctas": 4}), "nccl")
     assert (options.is_high_priority_stream, options.config.max_ctas) == (True, 4)
     assert hasattr(options, "_timeout")
-    assert set(internals._recorders()) == {"gloo", "nccl"}
+    assert set(internals._flight_recorders()) == {"gloo", "nccl"}
 
 
 @pytest.mark.parametrize("kind", [DDPStrategy, FabricDDPStrategy])

@@ -3,8 +3,9 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
+from rankwise.distributed.messages import name_ranks
 from rankwise.distributed.rings import Ring, RingLayoutError
-from rankwise.distributed.rings.layout import check_data_ring, groups_of, name_ranks, parse_layout
+from rankwise.distributed.rings.layout import check_data_ring, groups_of, parse_layout
 
 
 def lists(value, nodes="aaaa"):

@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from rankwise.distributed.rings import failure_mode
-from rankwise.distributed.rings.modes import ASYNC, BLOCKING, current_mode
+from rankwise.distributed.failure_modes import ASYNC, BLOCKING, current_mode, failure_mode
 from rankwise.watchdog.watchdog import Watchdog
 
 
@@ -19,9 +18,9 @@ def clean_environment():
         ("exit", {}, ("0", "3")),
         ("exit", {ASYNC: "1"}, ("0", "1")),
         ("exit", {BLOCKING: "0", "NCCL_BLOCKING_WAIT": "1"}, ("0", "3")),
-        ("raise", {}, ("1", "0")),
-        ("raise", {ASYNC: "1", "TORCHELASTIC_RUN_ID": "x"}, ("1", "0")),
-        ("raise", {BLOCKING: "true", ASYNC: "3"}, ("1", "0")),
+        ("raise", {}, ("0", "2")),
+        ("raise", {ASYNC: "1", "TORCHELASTIC_RUN_ID": "x"}, ("0", "2")),
+        ("raise", {BLOCKING: "true", ASYNC: "3"}, ("1", "2")),
     ],
 )
 def test_a_mode_sets_both_variables_and_puts_them_back(mode, own, expected):
@@ -39,7 +38,7 @@ def test_a_mode_sets_both_variables_and_puts_them_back(mode, own, expected):
         ("exit", "NCCL_BLOCKING_WAIT", "1"),
         ("exit", ASYNC, "0"),
         ("exit", "NCCL_ASYNC_ERROR_HANDLING", "2"),
-        ("raise", BLOCKING, "0"),
+        ("raise", ASYNC, "3"),
         ("raise", ASYNC, "1"),
     ],
 )

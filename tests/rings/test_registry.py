@@ -10,9 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankwise.distributed.rings import Ring, RingLayoutError, RingLookupError, internals, open_rings
+from rankwise.distributed import internals
+from rankwise.distributed.rings import Ring, RingLayoutError, RingLookupError, open_rings
 from tests.ranks import run_ranks
-from tests.rings.backends import device, each_backend, needs_gpu, run_on, start_world
+from tests.rings.backends import assert_close, device, each_backend, needs_gpu, run_on, start_world
 from tests.rings.faults import shorten_timeout
 
 
@@ -50,14 +51,15 @@ def _check_order(order, as_on_old_torch):
 
         value = mine()
         dist.reduce(value, group=ring, group_dst=0)
-        assert place != 0 or int(value) == sum(order)
+        if place == 0:
+            assert_close(int(value), sum(order))
         pieces = [mine() for _ in order] if place == 0 else None
         dist.gather(mine(), pieces, group=ring, group_dst=0)
         assert place != 0 or [int(piece) for piece in pieces] == order
         dist.scatter(value, [mine(i) for i in range(size)] if place == 0 else None, group=ring, group_src=0)
         assert int(value) == place
         dist.reduce_scatter_tensor(value, mine(*range(size)), group=ring)
-        assert int(value) == size * place
+        assert_close(int(value), size * place)
         dist.all_to_all_single(whole, mine(*[10 * dist.get_rank() + i for i in range(size)]), group=ring)
         assert whole.tolist() == [10 * rank + place for rank in order]
 

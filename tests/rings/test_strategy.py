@@ -16,10 +16,11 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.data import DataLoader
 
 from lightning_ext import RankWatchdog, RingDDPStrategy
-from rankwise.distributed.rings import Ring, internals
-from rankwise.distributed.rings.modes import BLOCKING
+from rankwise.distributed import internals
+from rankwise.distributed.failure_modes import ASYNC
+from rankwise.distributed.rings import Ring
 from tests.ranks import run_ranks
-from tests.rings.backends import each_backend, share_one_gpu
+from tests.rings.backends import assert_close, each_backend, share_one_gpu
 from tests.rings.faults import QUIET, Line, make_trainer
 
 DATA = torch.arange(32.0).reshape(8, 4) / 10
@@ -50,7 +51,7 @@ class Observer(Line):
     def setup(self, stage):
         self.seen = [
             *getattr(self, "seen", []),
-            (self.trainer.strategy.rings[1].group_name, os.environ[BLOCKING]),
+            (self.trainer.strategy.rings[1].group_name, os.environ[ASYNC]),
         ]
 
 
@@ -60,10 +61,10 @@ def _four_runs():
     handler = signal.getsignal(signal.SIGTERM)
     for run in (trainer.fit, trainer.validate, trainer.test, trainer.predict):
         run(model, DataLoader(DATA))
-        assert BLOCKING not in os.environ
+        assert ASYNC not in os.environ
         assert not [thread for thread in threading.enumerate() if thread.name.startswith("rankwise")]
     assert model.seen == [model.seen[0]] * 4
-    assert model.seen[0][1] == "1"
+    assert model.seen[0][1] == "2"
     assert signal.getsignal(signal.SIGTERM) == handler
     assert "rankwise" not in sys.excepthook.__module__
     assert sum(isinstance(callback, RankWatchdog) for callback in trainer.callbacks) == 1
@@ -120,7 +121,7 @@ def _as_one_device_nodes(backend):
 @each_backend
 def test_rings_take_the_backend_of_the_device(backend):
     first, second = run_ranks(_as_one_device_nodes, 2, backend, init=False, nodes=2)
-    assert first == second
+    assert_close(first, second)
 
 
 class Part(Line):

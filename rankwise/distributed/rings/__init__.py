@@ -3,7 +3,6 @@
 from rankwise.distributed.rings.devices import DeviceRings, open_device_rings
 from rankwise.distributed.rings.gradients import reduce_over_rings
 from rankwise.distributed.rings.layout import Ring, RingLayoutError
-from rankwise.distributed.rings.modes import failure_mode
 from rankwise.distributed.rings.parts import gather_parts, own_part
 from rankwise.distributed.rings.registry import RingLookupError, Rings, open_rings
 
@@ -13,7 +12,6 @@ __all__ = [
     "RingLayoutError",
     "RingLookupError",
     "Rings",
-    "failure_mode",
     "gather_parts",
     "open_device_rings",
     "open_rings",

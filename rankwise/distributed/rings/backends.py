@@ -7,30 +7,38 @@ import torch
 import torch.distributed as dist
 
 from rankwise.distributed.rings.layout import Ring, RingLayoutError
-from rankwise.distributed.rings.variables import Variables
+from rankwise.distributed.variables import Variables
 
 
-def check_backend(ring_id: int, ring: Ring, backend: str, member: bool = True) -> None:
+def check_backend(ring_id: int, ring: Ring, backend: str, *, member: bool = True) -> None:
     """Raise if this process could not open the ring, which would leave its peers waiting."""
     try:
-        for name in (part.rpartition(":")[2] for part in backend.split(",")):
-            if name != "undefined" and not _is_usable(name):
-                usable = [name for name in ("gloo", "nccl", "xccl", "ucc", "mpi") if _is_usable(name)]
-                raise RingLayoutError(f"the backend {name!r} is not available here. Use one of {usable}.")
-        if ring.interface and "gloo" not in backend:
-            raise RingLayoutError(
-                f"interface={ring.interface!r} needs backend='gloo'; {backend} chooses interfaces once for "
-                "the whole process. For NCCL set NCCL_SOCKET_IFNAME or NCCL_IB_HCA instead."
-            )
-        if ring.interface and member:
-            present = [name for _, name in socket.if_nameindex()]
-            if absent := [name for name in ring.interface.split(",") if name not in present]:
-                raise RingLayoutError(
-                    f"{socket.gethostname()} has no network interface {absent[0]!r}. It has {present}."
-                )
+        _check_available(backend)
+        if ring.interface:
+            _check_interface(ring.interface, backend, member=member)
         nccl_options(ring, backend)
     except RingLayoutError as error:
         raise RingLayoutError(f"Cannot open ring {ring_id}: {error}") from None
+
+
+def _check_available(backend: str) -> None:
+    for entry in backend.split(","):  # as in "cpu:gloo,cuda:nccl"
+        name = entry.rpartition(":")[2]
+        if not _is_usable(name):
+            usable = list(filter(_is_usable, ("gloo", "nccl", "xccl", "ucc", "mpi")))
+            raise RingLayoutError(f"the backend {name!r} is not available here. Use one of {usable}.")
+
+
+def _check_interface(interface: str, backend: str, *, member: bool) -> None:
+    if "gloo" not in backend:
+        raise RingLayoutError(
+            f"interface={interface!r} needs backend='gloo'; {backend} chooses interfaces once for "
+            "the whole process. For NCCL set NCCL_SOCKET_IFNAME or NCCL_IB_HCA instead."
+        )
+    present = [name for _, name in socket.if_nameindex()]
+    absent = [name for name in interface.split(",") if name not in present]
+    if member and absent:
+        raise RingLayoutError(f"{socket.gethostname()} has no network interface {absent[0]!r}. It has {present}.")
 
 
 def nccl_options(ring: Ring, backend: str) -> Any:

@@ -7,8 +7,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from rankwise.distributed.rings import backends, internals
-from rankwise.distributed.rings.layout import Layout, Ring, RingLayoutError, groups_of, parse_layout
+from rankwise.distributed import internals
+from rankwise.distributed.rings import backends
+from rankwise.distributed.rings.layout import Ring, RingLayout, RingLayoutError, groups_of, parse_layout
 from rankwise.distributed.rings.registry import RingLookupError
 
 Device = torch.device | str
@@ -20,7 +21,8 @@ class DeviceRings:
     Any thread may look one up; one thread at a time may use it. `src` and `dst` are ring ranks.
     """
 
-    def __init__(self, layout: Layout, devices: Sequence[Device]) -> None:
+    def __init__(self, layout: RingLayout, devices: Sequence[Device]) -> None:
+        internals.check_private_names()
         self.devices = [_numbered(device) for device in devices]
         if not self.devices or len(set(self.devices)) < len(self.devices):
             raise RingLayoutError(
@@ -52,7 +54,7 @@ class DeviceRings:
         def connect(rank: int) -> None:
             options = backends.nccl_options(ring, backend)
             self._groups[ring_id, members[rank]] = internals.new_standalone_group(
-                store, rank, len(members), members[rank], backend, timeout, options
+                store, rank, len(members), device=members[rank], backend=backend, timeout=timeout, options=options
             )
 
         with backends.bound_to_interface(ring), ThreadPoolExecutor(len(members), "rankwise-open") as pool:
@@ -88,10 +90,16 @@ class DeviceRings:
         self.close()
 
 
-def open_device_rings(layout: Layout, devices: Sequence[Device]) -> DeviceRings:
+def open_device_rings(layout: RingLayout, devices: Sequence[Device]) -> DeviceRings:
     """Open rings among this process's devices. One thread calls, and no process group is needed.
 
-    The layout's ranks are positions in `devices`, and ring 0 is all of them.
+    Args:
+        layout: As for `open_rings`. Its ranks are positions in `devices`, and ring 0 is all of them.
+        devices: Each device once. Threads on the CPU go by "cpu:0", "cpu:1" and so on.
+
+    Example:
+        with open_device_rings({1: [1, 0]}, ["cuda:0", "cuda:1"]) as rings:
+            dist.all_reduce(tensor, group=rings[1, tensor.device])  # in each device's own thread
     """
     return DeviceRings(layout, devices)
 

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise.distributed.rings.exchange import agree
+from rankwise.distributed.groups import backend_of
+from rankwise.distributed.rings.agreement import agree
 from rankwise.distributed.rings.layout import Groups, RingLayoutError, show_groups
 from rankwise.distributed.rings.registry import RingLookupError, Rings
 
@@ -32,18 +33,22 @@ def reduce_over_rings(
             "hierarchical", the ring within nodes and then the ring across them.
         mode: "split" cuts each bucket into a piece for each ring. "deal" sends bucket k over ring
             k mod K. "hierarchical" sums within nodes, then across them, and hands the sums back.
+
+    Example:
+        rings = open_rings({1: Ring(interface="eth0"), 2: Ring(interface="eth1")})
+        reduce_over_rings(ddp_model, rings, [1, 2], mode="split")
     """
     problem, overlap = None, False
     try:
         check_gradient_options(ring_ids, mode)
         _check_rings(rings, ring_ids, mode)
         ddp = _find_ddp(model, rings)
-        overlap = may_overlap([str(dist.get_backend(rings[ring_id])) for ring_id in ring_ids])
+        overlap = may_overlap([backend_of(rings[ring_id]) for ring_id in ring_ids])
     except (RingLayoutError, RingLookupError) as error:
         problem = str(error)
     settings = {"the gradient rings": f"{mode} over {ring_ids}", "NCCL_LAUNCH_ORDER_IMPLICIT": str(overlap)}
     agree("reduce_over_rings", settings, problem)
-    ddp.register_comm_hook(None, RingReducer(rings, ring_ids, mode, overlap).reduce_bucket)
+    ddp.register_comm_hook(None, RingReducer(rings, ring_ids, mode, overlap=overlap).reduce_bucket)
 
 
 def check_gradient_options(ring_ids: Sequence[int], mode: str) -> None:
@@ -67,6 +72,13 @@ def may_overlap(backends: Sequence[str]) -> bool:
     return os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1" and torch.cuda.nccl.version() >= (2, 26)
 
 
+class _BucketInFlight(NamedTuple):
+    stages: Stages
+    launched: list[Any]  # the collectives of its present stage
+    future: Future[torch.Tensor]
+    gradients: torch.Tensor
+
+
 class RingReducer:
     """The communication hook.
 
@@ -74,12 +86,12 @@ class RingReducer:
     from a completion callback. So all ranks launch in one order, and `wait` raises any failure.
     """
 
-    def __init__(self, rings: Rings, ring_ids: Sequence[int], mode: GradientMode, overlap: bool) -> None:
+    def __init__(self, rings: Rings, ring_ids: Sequence[int], mode: GradientMode, *, overlap: bool) -> None:
         self._data_group = rings[rings.data_ring]
         self._groups = [rings[ring_id] for ring_id in ring_ids]
         self._stages = {"split": self._split, "deal": self._deal, "hierarchical": self._hierarchical}[mode]
         self._overlap = overlap
-        self._pending: list[tuple[Stages, list[Any], Future[torch.Tensor], torch.Tensor]] = []
+        self._pending: list[_BucketInFlight] = []
         if mode == "hierarchical":
             node = rings.ranks(ring_ids[0])
             bridges = _bridges(rings.lists(ring_ids[0]), rings.lists(ring_ids[1]), rings.ranks(rings.data_ring))
@@ -91,19 +103,21 @@ class RingReducer:
         buffer = bucket.buffer().div_(self._data_group.size())  # first, so that a half-precision sum fits
         future: Future[torch.Tensor] = Future(devices=[] if buffer.is_cpu else [buffer.device])
         stages = self._whole(buffer) if buffer.is_sparse else self._stages(buffer, bucket.index())
-        self._pending.append((stages, next(stages), future, buffer))
+        self._pending.append(_BucketInFlight(stages, next(stages), future, buffer))
         while bucket.is_last() and self._pending:
             self._advance()
         return future
 
     def _advance(self) -> None:
-        stages, works, future, buffer = self._pending.pop(0)
-        for work in works:
+        """Finish the oldest bucket's present stage, and launch its next."""
+        bucket = self._pending.pop(0)
+        for work in bucket.launched:
             work.wait()
-        if (following := next(stages, None)) is None:
-            future.set_result(buffer)
+        launched = next(bucket.stages, None)
+        if launched is None:
+            bucket.future.set_result(bucket.gradients)
         else:
-            self._pending.append((stages, following, future, buffer))
+            self._pending.append(bucket._replace(launched=launched))
 
     def _launched(self, work: Any) -> Any:
         if not self._overlap:
@@ -126,6 +140,7 @@ class RingReducer:
     def _hierarchical(self, buffer: torch.Tensor, index: int) -> Stages:
         within, across = self._groups
         self._sum(buffer, within).wait()
+        # Each piece crosses the nodes on one rank of this node, its owner, which then hands it back.
         pieces = list(zip(buffer.chunk(len(self._owners)), self._owners, strict=False))
         yield [self._sum(piece, across) for piece, owner in pieces if owner == dist.get_rank()]
         yield [self._launched(dist.broadcast(piece, owner, within, async_op=True)) for piece, owner in pieces]
@@ -133,16 +148,23 @@ class RingReducer:
 
 def _bridges(within: Groups, across: Groups, replicas: Sequence[int]) -> list[tuple[int, ...]]:
     """The lists of the ring across nodes that have exactly one rank on each of the replicas' nodes."""
-    nodes = [set(node) for node in within if set(node) <= set(replicas)]
-    return [ranks for ranks in across if len(ranks) == len(nodes) and all(len(n & set(ranks)) == 1 for n in nodes)]
+    nodes = _lists_inside(within, replicas)
+    node_of = {rank: number for number, node in enumerate(nodes) for rank in node}
+    every_node = list(range(len(nodes)))
+    return [ranks for ranks in across if sorted(node_of.get(rank, -1) for rank in ranks) == every_node]
+
+
+def _lists_inside(lists: Groups, replicas: Sequence[int]) -> list[tuple[int, ...]]:
+    return list(filter(set(replicas).issuperset, lists))
 
 
 def _check_rings(rings: Rings, ring_ids: Sequence[int], mode: str) -> None:
     for replicas in rings.lists(rings.data_ring):
         for ring_id in ring_ids:
             lists = rings.lists(ring_id)
-            inside = [ranks for ranks in lists if set(ranks) <= set(replicas)]
-            if sum(map(len, inside)) < len(replicas) or (mode != "hierarchical" and len(inside) > 1):
+            inside = _lists_inside(lists, replicas)
+            covers_replicas = sum(map(len, inside)) == len(replicas)
+            if not covers_replicas or (mode != "hierarchical" and len(inside) > 1):
                 rule = "lists that add up to" if mode == "hierarchical" else "a list of exactly"
                 raise RingLayoutError(
                     f"Gradients are averaged over ranks {list(replicas)}, but ring {ring_id} is "

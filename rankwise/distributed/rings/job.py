@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise.distributed.rings import internals
+from rankwise.distributed import internals
+from rankwise.distributed.failure_modes import FailureMode, failure_mode, variables_for
+from rankwise.distributed.groups import connect_world
 from rankwise.distributed.rings.gradients import GradientMode, check_gradient_options, reduce_over_rings
-from rankwise.distributed.rings.layout import Layout, check_data_ring, group_holding, groups_of, parse_layout
-from rankwise.distributed.rings.modes import FailureMode, failure_mode, variables_for
+from rankwise.distributed.rings.layout import RingLayout, check_data_ring, group_holding, groups_of, parse_layout
 from rankwise.distributed.rings.registry import Rings, open_rings
-from rankwise.distributed.rings.variables import Variables
+from rankwise.distributed.variables import Variables
 
 
 class RingJob:
@@ -19,10 +20,11 @@ class RingJob:
 
     def __init__(
         self,
-        layout: Layout | None,
-        data_ring: int | None,
-        gradient_rings: Sequence[int] | None,
-        gradient_mode: GradientMode,
+        layout: RingLayout | None,
+        *,
+        data_ring: int | None = None,
+        gradient_rings: Sequence[int] | None = None,
+        gradient_mode: GradientMode = "split",
         on_failure: FailureMode | None = None,
     ) -> None:
         self._reduces = gradient_rings is not None or gradient_mode != "split"
@@ -30,7 +32,7 @@ class RingJob:
         if self._reduces:
             check_gradient_options(self._gradient_rings, gradient_mode)
         if on_failure is not None:
-            variables_for(on_failure)
+            variables_for(on_failure)  # raises now, before any process has started
         self._layout, self._data_ring = layout, data_ring
         self._gradient_mode, self._on_failure = gradient_mode, on_failure
         self._rings: Rings | None = None
@@ -60,6 +62,7 @@ class RingJob:
         try:
             start_world()
             if not is_open:
+                connect_world("open_rings")
                 self._rings = open_rings(self._layout, data_ring=self._data_ring)
         except BaseException:
             self.pause()
@@ -83,7 +86,8 @@ class RingJob:
         if not self._data_ring:
             return {"num_replicas": world, "rank": rank}
         node_of = [other // per_node for other in range(world)]
-        lists = {i: groups_of(ring, node_of) for i, ring in parse_layout(self._layout, world).items()}
+        rings = parse_layout(self._layout, world)
+        lists = {ring_id: groups_of(ring, node_of) for ring_id, ring in rings.items()}
         check_data_ring(self._data_ring, lists, world)
         replicas = group_holding(rank, lists[self._data_ring]) or ()
         return {"num_replicas": len(replicas), "rank": replicas.index(rank)}

@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any, Literal
 
+from rankwise.distributed.messages import name_ranks
+
 Groups = tuple[tuple[int, ...], ...]
 
 
@@ -26,6 +28,9 @@ class Ring:
         interface: The network interface of a gloo ring, or several with commas between them.
         nccl: Fields of `ProcessGroupNCCL.Options` or of its `config`, such as
             `{"is_high_priority_stream": True}`. A ring on another backend ignores them.
+
+    Example:
+        layout = {1: Ring(), 2: Ring([2, 0, 1], timeout=60), 3: Ring.within_nodes(backend="gloo")}
     """
 
     ranks: list[int] | list[list[int]] | Literal["within_nodes", "across_nodes"] | None = None
@@ -35,23 +40,40 @@ class Ring:
     nccl: dict[str, Any] | None = None
 
     @classmethod
-    def within_nodes(cls, **options: Any) -> "Ring":
-        """The ranks of each node."""
-        return cls("within_nodes", **options)
+    def within_nodes(
+        cls,
+        *,
+        backend: str | None = None,
+        timeout: timedelta | float | None = None,
+        interface: str | None = None,
+        nccl: dict[str, Any] | None = None,
+    ) -> "Ring":
+        """The ranks of each node. The arguments are those of `Ring`."""
+        return cls("within_nodes", backend=backend, timeout=timeout, interface=interface, nccl=nccl)
 
     @classmethod
-    def across_nodes(cls, **options: Any) -> "Ring":
-        """The first rank of every node, the second rank of every node, and so on."""
-        return cls("across_nodes", **options)
+    def across_nodes(
+        cls,
+        *,
+        backend: str | None = None,
+        timeout: timedelta | float | None = None,
+        interface: str | None = None,
+        nccl: dict[str, Any] | None = None,
+    ) -> "Ring":
+        """The first rank of every node, the second rank of every node, and so on. The arguments are those of `Ring`."""
+        return cls("across_nodes", backend=backend, timeout=timeout, interface=interface, nccl=nccl)
 
 
-Layout = Mapping[int, Any] | Iterable[tuple[int, Any]]
+# A `Ring`, its `ranks` alone, or its fields in a dict, as a configuration file gives them.
+RingEntry = Ring | Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Any] | str | None
+RingLayout = Mapping[int, RingEntry] | Iterable[tuple[int, RingEntry]]
 
 
-def parse_layout(layout: Layout | None, world_size: int, taken: Iterable[int] = ()) -> dict[int, Ring]:
+def parse_layout(layout: RingLayout | None, world_size: int, taken: Iterable[int] = ()) -> dict[int, Ring]:
     """Check a layout and bring it to one form, so that layouts that mean the same compare equal."""
     try:
-        entries = list(layout.items()) if isinstance(layout, Mapping) else [(k, v) for k, v in layout or ()]
+        pairs = layout.items() if isinstance(layout, Mapping) else layout or ()
+        entries = [(key, value) for key, value in pairs]
     except (TypeError, ValueError):
         raise RingLayoutError(
             f"A layout maps ring ids to rings, such as {{1: Ring(), 2: [1, 0]}}; got {layout!r}."
@@ -92,7 +114,7 @@ def check_data_ring(ring_id: int, groups: Mapping[int, Groups], world_size: int)
     """A data ring must give every rank a place, and every part of the model as many replicas."""
     if ring_id not in groups:
         raise RingLayoutError(f"data_ring={ring_id!r} is not in the layout, whose rings are {list(groups)}.")
-    left_out = [rank for rank in range(world_size) if group_holding(rank, groups[ring_id]) is None]
+    left_out = set(range(world_size)).difference(*groups[ring_id])
     if left_out:
         raise RingLayoutError(
             f"data_ring={ring_id} leaves out {name_ranks(left_out)}, which would get no batches. "
@@ -115,19 +137,6 @@ def describe(ring: Ring) -> str:
 
 def show_groups(groups: Sequence[Sequence[int]]) -> str:
     return str(list(groups[0]) if len(groups) == 1 else [list(group) for group in groups])
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 3" or "ranks 0, 2, 4-63"."""
-    ordered = sorted(ranks)
-    runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 3 else ", ".join(map(str, run)) for run in runs]
-    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(parts)}"
 
 
 def _whole_number(value: Any) -> int | None:
@@ -156,11 +165,11 @@ def _parse_ring(value: Any, world_size: int) -> Ring:
         if not isinstance(getattr(ring, name), kind | None):
             raise RingLayoutError(f"{name}={getattr(ring, name)!r} must be a {kind.__name__}.")
     return Ring(
-        _parse_ranks(ring.ranks, world_size),
-        ring.backend.lower() if ring.backend else None,
-        _parse_timeout(ring.timeout),
-        ring.interface,
-        dict(sorted(ring.nccl.items())) if ring.nccl else None,
+        ranks=_parse_ranks(ring.ranks, world_size),
+        backend=ring.backend.lower() if ring.backend else None,
+        timeout=_parse_timeout(ring.timeout),
+        interface=ring.interface,
+        nccl=dict(sorted(ring.nccl.items())) if ring.nccl else None,
     )
 
 
@@ -185,7 +194,8 @@ def _parse_ranks(ranks: Any, world_size: int) -> Any:
             "'within_nodes', 'across_nodes', or Ring() for the whole world."
         )
     nested = all(isinstance(item, Sequence) and not isinstance(item, str) and item for item in listed)
-    groups = [[_parse_rank(rank, world_size) for rank in group] for group in (listed if nested else [listed])]
+    lists = listed if nested else [listed]
+    groups = [[_parse_rank(rank, world_size) for rank in group] for group in lists]
     counts = Counter(rank for group in groups for rank in group)
     if repeated := [rank for rank, count in counts.items() if count > 1]:
         raise RingLayoutError(

@@ -15,6 +15,14 @@ def gather_parts(state: Any, rings: Rings) -> list[Any]:
     """On rank 0, one replica's `state` for each list of the data ring; elsewhere nothing.
 
     Every rank must call. The states travel over gloo and arrive on the CPU, so they need no GPU memory.
+
+    Args:
+        state: This rank's part, such as its `state_dict()`.
+        rings: From `open_rings`, with a `data_ring`.
+
+    Example:
+        if parts := gather_parts(model.state_dict(), rings):
+            torch.save(parts, path)
     """
     senders, rank = [min(ranks) for ranks in rings.lists(rings.data_ring)], dist.get_rank()
     with open_rings({1: Ring(senders, backend="gloo")}) as transport:
@@ -27,13 +35,21 @@ def gather_parts(state: Any, rings: Rings) -> list[Any]:
         dist.gather_object(payload.getvalue(), payloads if rank == 0 else None, dst=0, group=transport[1])
     if rank != 0:
         return []
-    return [
-        torch.load(io.BytesIO(sent), map_location="cpu", weights_only=False) if sent else state for sent in payloads
-    ]
+    received = [torch.load(io.BytesIO(sent), map_location="cpu", weights_only=False) for sent in payloads if sent]
+    received.insert(senders.index(0), state)
+    return received
 
 
 def own_part(parts: Sequence[Any], rings: Rings) -> Any:
-    """This rank's entry of what `gather_parts` returned, on any number of replicas."""
+    """This rank's entry of what `gather_parts` returned, on any number of replicas. It does not communicate.
+
+    Args:
+        parts: The saved list.
+        rings: This job's rings, whose data ring must have as many lists as there are parts.
+
+    Example:
+        model.load_state_dict(own_part(torch.load(path), rings))
+    """
     lists = rings.lists(rings.data_ring)
     if len(parts) != len(lists):
         raise ValueError(

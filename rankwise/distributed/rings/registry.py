@@ -1,8 +1,6 @@
 """Process groups by ring id."""
 
 import atexit
-import os
-import socket
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -10,12 +8,15 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from rankwise.distributed.rings import backends, internals
-from rankwise.distributed.rings.exchange import agree, require_world
+from rankwise.distributed import internals
+from rankwise.distributed.check_in import require_world
+from rankwise.distributed.groups import backend_of, connect
+from rankwise.distributed.rings import backends
+from rankwise.distributed.rings.agreement import agree
 from rankwise.distributed.rings.layout import (
     Groups,
-    Layout,
     Ring,
+    RingLayout,
     RingLayoutError,
     check_data_ring,
     describe,
@@ -37,9 +38,12 @@ class Rings(Mapping[int, dist.ProcessGroup]):
     """The rings that this rank is in, by id; ring 0 is the world. Made by `open_rings`.
 
     Any thread may look a ring up. Two threads must not use one ring at once: give each its own.
+
+    Example:
+        dist.all_reduce(tensor, group=rings[2])
     """
 
-    def __init__(self, layout: Layout | None = None, data_ring: int | None = None) -> None:
+    def __init__(self, layout: RingLayout | None = None, data_ring: int | None = None) -> None:
         world = require_world("open_rings")
         self._rank, self._size = world.rank(), world.size()
         self._lock = threading.Lock()
@@ -49,44 +53,53 @@ class Rings(Mapping[int, dist.ProcessGroup]):
         self.add(layout)
         atexit.register(self.close)  # a process that exits with groups open can end in SIGABRT
 
-    def add(self, layout: Layout | None) -> None:
+    def add(self, layout: RingLayout | None) -> None:
         """Open more rings under new ids. Every rank must call, with the same layout."""
         self._require_open()
-        default_backend = str(dist.get_backend())
         rings, problem = {}, None
         try:
-            rings = parse_layout(layout, self._size, taken=self._layout)
-            for ring_id, ring in rings.items():
-                lists = ring.ranks
-                member = isinstance(lists, str) or group_holding(self._rank, groups_of(ring, ())) is not None
-                backends.check_backend(ring_id, ring, ring.backend or default_backend, member)
+            rings = self._parse(layout)
         except RingLayoutError as error:
             problem = str(error)
         # Hosts may call one network by different names.
-        settings = {f"ring {i}": describe(replace(ring, interface=None)) for i, ring in rings.items()}
-        nodes = agree("open_rings", {**settings, "data_ring": repr(self.data_ring)}, problem, _node())
-        lists_of = {ring_id: groups_of(ring, nodes) for ring_id, ring in rings.items()}
+        settings = {f"ring {ring_id}": describe(replace(ring, interface=None)) for ring_id, ring in rings.items()}
+        cluster = agree("open_rings", {**settings, "data_ring": repr(self.data_ring)}, problem)
+        lists_of = {ring_id: groups_of(ring, cluster.node_of_rank) for ring_id, ring in rings.items()}
         check_data_ring(self.data_ring, self._layout | lists_of, self._size)
 
         opened: dict[int, dist.ProcessGroup] = {}
         try:
             for ring_id, ring in rings.items():
                 for ranks in lists_of[ring_id]:
-                    if (group := self._open(ring_id, ring, ranks, default_backend)) is not None:
+                    if (group := self._open(ring_id, ring, ranks)) is not None:
                         opened[ring_id] = group
+            if cluster.gpus_are_settled:
+                connect(opened.values())
         except BaseException:
             _destroy(opened)
             raise
         with self._lock:
             # Replaced, never changed in place, so that a reader in another thread needs no lock.
-            self._layout, self._groups = self._layout | lists_of, self._groups | opened
+            self._layout = self._layout | lists_of
+            self._groups = self._groups | opened
 
-    def _open(self, ring_id: int, ring: Ring, ranks: tuple[int, ...], default: str) -> dist.ProcessGroup | None:
-        backend = ring.backend or default
+    def _parse(self, layout: RingLayout | None) -> dict[int, Ring]:
+        """The layout's rings, if this rank could open its share of them."""
+        rings = parse_layout(layout, self._size, taken=self._layout)
+        for ring_id, ring in rings.items():
+            by_node = isinstance(ring.ranks, str)  # such a ring holds every rank
+            member = by_node or group_holding(self._rank, groups_of(ring, ())) is not None
+            backends.check_backend(ring_id, ring, ring.backend or backend_of(), member=member)
+        return rings
+
+    def _open(self, ring_id: int, ring: Ring, ranks: tuple[int, ...]) -> dist.ProcessGroup | None:
+        backend = ring.backend or backend_of()
         timeout = ring.timeout if isinstance(ring.timeout, timedelta) else internals.timeout_of(self[0])
+        options = backends.nccl_options(ring, backend)
         with backends.bound_to_interface(ring):
-            options = backends.nccl_options(ring, backend)
-            return internals.new_ordered_group(ranks, backend, timeout, options, f"ring {ring_id}")
+            return internals.new_ordered_group(
+                ranks, backend=backend, timeout=timeout, options=options, label=f"ring {ring_id}"
+            )
 
     def __getitem__(self, ring_id: int) -> dist.ProcessGroup:
         groups = self._groups
@@ -142,7 +155,8 @@ class Rings(Mapping[int, dist.ProcessGroup]):
         self.close()
 
     def __repr__(self) -> str:
-        return f"Rings({', '.join(f'{i}: {show_groups(lists)}' for i, lists in self._layout.items())})"
+        entries = [f"{ring_id}: {show_groups(lists)}" for ring_id, lists in self._layout.items()]
+        return f"Rings({', '.join(entries)})"
 
     def _overview(self) -> str:
         return f"The job has {self!r}; rank {self._rank} is in {list(self._groups)}."
@@ -152,24 +166,22 @@ class Rings(Mapping[int, dist.ProcessGroup]):
             raise RingLookupError("These rings are closed. Call open_rings again.")
 
 
-def open_rings(layout: Layout | None = None, *, data_ring: int | None = None) -> Rings:
+def open_rings(layout: RingLayout | None = None, *, data_ring: int | None = None) -> Rings:
     """Open a process group for each ring, in which ring rank i is the i-th listed rank.
 
     Every rank must call, with the same layout, after the job's process group has started. A bad or
-    differing layout raises `RingLayoutError` on every rank before anything opens. Calls are independent
-    of one another, and start no thread.
+    differing layout raises `RingLayoutError` on every rank before anything opens. The rings are connected
+    when this returns. Calls are independent of one another, and start no thread.
 
     Args:
         layout: Ring ids from 1 up, each with a `Ring`, a list of ranks, or several disjoint lists.
         data_ring: The ring whose ranks are replicas of one another; the world by default.
+
+    Example:
+        with open_rings({1: Ring(), 2: [2, 0, 1]}) as rings:
+            dist.all_reduce(tensor, group=rings[2])
     """
     return Rings(layout, data_ring)
-
-
-def _node() -> str:
-    # The launcher's word counts too: several nodes can share a host name, as on loopback.
-    number = next((os.environ[name] for name in ("GROUP_RANK", "NODE_RANK") if name in os.environ), "")
-    return f"{socket.gethostname()}/{number}"
 
 
 def _destroy(groups: Mapping[int, dist.ProcessGroup]) -> None:
