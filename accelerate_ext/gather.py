@@ -47,16 +47,19 @@ def gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_obj
     loop: AcceleratorLoop | None = active.loop if in_loop else shared(accelerator).latest_loop
     # Behind a prefetching thread the ranks may see different things, so they decide from what all of them saw.
     parts: list[_Part] = gather_objects(_own_part(accelerator, loop, input_data, in_loop=in_loop))
-    if loop is not None and loop.fillers_read and all(part.covers_pass for part in parts):
+    # Only its own rank knows of a filler that stands in for an empty batch.
+    fillers = max(part.fillers_read for part in parts)
+    if fillers and all(part.covers_pass for part in parts):
         raise RuntimeError(
-            f"These results include {loop.fillers_read} filler batches, which would count twice. Call "
+            f"These results include {fillers} filler batches, which would count twice. Call "
             "gather_for_metrics inside the loop, or use accelerate_ext.predict."
         )
     if any(part.may_be_filler for part in parts):
         raise RuntimeError(READS_AHEAD)
     if any(part.in_loop for part in parts):
         parts = list({part.share: part for part in parts}.values())  # parts of one model hold the same examples
-    return _join([part.data for part in parts if part.data is not None], accelerator.device)
+    real = [part.data for part in parts if part.data is not None]
+    return _join(real or [_without_rows(input_data)], accelerator.device)
 
 
 class _Part(NamedTuple):
@@ -67,6 +70,7 @@ class _Part(NamedTuple):
     in_loop: bool
     covers_pass: bool  # it was gathered after the loop, with a row for each example that this rank read
     may_be_filler: bool
+    fillers_read: int = 0
 
 
 def _own_part(accelerator: Accelerator, loop: AcceleratorLoop | None, data: Any, *, in_loop: bool) -> _Part:
@@ -81,6 +85,7 @@ def _own_part(accelerator: Accelerator, loop: AcceleratorLoop | None, data: Any,
         in_loop=in_loop,
         covers_pass=not in_loop and _rows_of(data) == loop.examples_read,
         may_be_filler=loop.guard.note_gathering(in_loop=in_loop),
+        fillers_read=loop.fillers_read,
     )
 
 
@@ -98,6 +103,15 @@ def _rows_of(data: Any) -> int | None:
         first = first[0]
     has_rows = isinstance(first, list) or getattr(first, "ndim", 0) > 0
     return len(first) if has_rows else None
+
+
+def _without_rows(data: Any) -> Any:
+    """Results of the same form, for no examples."""
+    if isinstance(data, torch.Tensor):
+        return torch.atleast_1d(data)[:0]
+    if isinstance(data, Mapping):
+        return {key: _without_rows(field) for key, field in data.items()}
+    return like(data, map(_without_rows, data)) if isinstance(data, tuple) else []
 
 
 def _join(parts: list[Any], device: torch.device) -> Any:

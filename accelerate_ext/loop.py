@@ -153,6 +153,7 @@ class AcceleratorLoop(UserLoop):
         if not self.accelerator.trackers or not (step.last or (step.ends_step and number % _LOG_EVERY == 0)):
             return
         figures = self._throughput.report(trained=step.after.tokens, unit=self.loader.source.unit)
+        figures |= self.loader.skipped.figures()
         for tracker in self.accelerator.trackers:
             if tracker.name == "wandb":  # it drops any row whose step is lower than one that it has seen
                 tracker.log(figures, commit=False)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import DataLoader
 
@@ -16,6 +17,7 @@ from lightning_ext.loss import TokenMeanLoss
 from rankwise.loading.guards import BARE_SAMPLER
 from rankwise.loading.sampler import DistributedBucketSampler
 from rankwise.loading.wrappers import loader_inside
+from rankwise.sources.collating import BadExampleError
 from rankwise.training import optimizers
 from rankwise.training.metrics import MetricRollback
 from rankwise.training.predictions import Results
@@ -61,6 +63,9 @@ class Bucketing(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._fit.recorder.failed = True
         self.teardown(trainer, pl_module, "")
+        if isinstance(exception, BadExampleError) and trainer.world_size > 1 and _saves_on_exception(trainer):
+            # The other ranks are in the step's all-reduce, and would never join the barrier that ends a save.
+            torch.distributed.destroy_process_group()
 
     def _adopt(self, trainer: Trainer, iterables: list[Any], training: bool) -> list[Any]:
         adopted = [_feed_for(trainer, iterable, training=training) for iterable in iterables]
@@ -194,3 +199,10 @@ def _feed_for(trainer: Trainer, iterable: Any, *, training: bool) -> Any:
     deepspeed.check_strategy(trainer)
     loader.membership.bind(**trainer.distributed_sampler_kwargs or {})
     return Feed(iterable, loader, epoch=trainer.current_epoch if training else None)
+
+
+def _saves_on_exception(trainer: Trainer) -> bool:
+    return any(
+        isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
+        for callback in trainer.checkpoint_callbacks
+    )

@@ -12,6 +12,7 @@ from lightning_ext.checkpoint import Entry, read_entry, write_entry
 from lightning_ext.feed import Feed, feeds_among
 from lightning_ext.recording import FitRecorder
 from rankwise.progress.throughput import Throughput
+from rankwise.sources.mixed.source import MixedSource
 from rankwise.training.schedules import Horizon, Schedules
 
 
@@ -133,17 +134,22 @@ class Fit:
         is_due = (logger_step + 1) % interval == 0 or internals.closes_epoch(trainer)
         if is_due and internals.closes_window(trainer):
             trained = sum(feed.loader.tracker.trained.tokens for feed in self.recorder.feeds)
-            figures = self._throughput.report(trained=trained, unit=self.recorder.feeds[0].loader.source.unit)
+            first = self.recorder.feeds[0].loader
+            figures = self._throughput.report(trained=trained, unit=first.source.unit) | first.skipped.figures()
             for logger in trainer.loggers:
                 logger.log_metrics(figures, step=logger_step)
 
     def _before_pass(self, trainer: Trainer) -> None:
-        """A callback may have changed the accumulation at the epoch's start, and the pass is planned for that."""
-        if self._running and not self._accumulation.is_settled(trainer):
-            feeds = feeds_among(internals.train_loaders(trainer))
+        """A callback may have changed the accumulation or a mix's weights at the epoch's start."""
+        if not self._running:
+            return
+        feeds = feeds_among(internals.train_loaders(trainer))
+        length_may_differ = any(isinstance(feed.loader.source, MixedSource) for feed in feeds)
+        if not self._accumulation.is_settled(trainer):
             self._settle(trainer, feeds, epoch=trainer.current_epoch)
-            if any(feed.loader.sizing.saved for feed in feeds):
-                internals.refresh_train_limits(trainer)
+            length_may_differ |= any(feed.loader.sizing.saved for feed in feeds)
+        if length_may_differ:
+            internals.refresh_train_limits(trainer)
 
     def _settle(self, trainer: Trainer, feeds: list[Feed], *, epoch: int) -> None:
         self._accumulation.settle(trainer, [feed.loader for feed in feeds], epoch=epoch, running=self._running)

@@ -42,6 +42,10 @@ class SkippedExamples:
         """The examples that all ranks have skipped so far in the latest epoch."""
         return self._add_up([]) if self.share else 0
 
+    def figures(self) -> dict[str, float]:
+        """What goes to a framework's loggers."""
+        return {"rankwise/skipped_examples": self.count} if self.share else {}
+
     def watch(self, batches: Batches, *, epoch_key: Any, examples: int | None, replicas: int) -> Batches:
         """Passes the batches on. `epoch_key` tells this epoch of this data from others, alike on all ranks."""
         key = "rankwise/skipped/" + hashlib.sha256(repr(epoch_key).encode()).hexdigest()[:16]

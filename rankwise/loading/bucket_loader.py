@@ -12,6 +12,8 @@ from rankwise.planning import Buckets, FixedShapes, PlanOptions
 from rankwise.planning.options import Order, Oversize
 from rankwise.sources.base import OnMismatch
 from rankwise.sources.indexed import IndexedSource
+from rankwise.sources.mix import Mix
+from rankwise.sources.mixed.source import MixedSource
 from rankwise.sources.workers import WorkerOptions
 
 
@@ -22,7 +24,7 @@ class BucketLoader(Loader[Batch]):
     iterate. docs/batching.md says more about each option.
 
     Args:
-        dataset: Anything that can be read by index.
+        dataset: Anything that can be read by index, or a `Mix` of such datasets, for which `lengths` is `mix.lengths`.
         lengths: One length for each example, or two for two-sided data, in tokens, frames or seconds.
         max_tokens: The budget of one batch, padding counted. A pair limits each side.
         step_tokens: The budget of one optimizer step over all ranks. With it, the run is the same on any ranks.
@@ -107,8 +109,9 @@ class BucketLoader(Loader[Batch]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
         )
+        is_mix = isinstance(dataset, Mix)
         super().__init__(
-            IndexedSource(dataset, lengths, options),
+            MixedSource(dataset, lengths, options) if is_mix else IndexedSource(dataset, lengths, options),
             Membership(num_replicas, rank, seed),
             workers,
             collate_fn=collate_fn,

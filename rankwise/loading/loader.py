@@ -169,7 +169,8 @@ class Loader(DataLoader[Any], Generic[Batch]):
             trained = earlier.tracker.trained
             self.sizing.follow(earlier.sizing)
             self.wait_watch = earlier.wait_watch
-            self.move_to(Position(trained.epoch, tokens=trained.tokens, optimizer_steps=trained.optimizer_steps))
+            progress = self.source.take_over(trained)
+            self.move_to(replace(trained, batches=0, cycle=0, progress=progress))
 
     def horizon(self, *, processes: int) -> Horizon:
         """The numbers from which a script may work out the length of its learning-rate schedule."""

@@ -9,9 +9,10 @@ from torch.utils.data import Sampler
 from rankwise.distributed.membership import Membership, Share
 from rankwise.lengths.digest import digest
 from rankwise.loading.guards import SAMPLER_MISUSE, refuse_callers
-from rankwise.planning import Buckets, EpochPlan, FixedShapes, Planner, PlanOptions, as_lengths
+from rankwise.planning import Buckets, EpochPlan, FixedShapes, PlanOptions, as_lengths
 from rankwise.planning.options import Order, Oversize, whole_number
 from rankwise.planning.planner import check_lengths
+from rankwise.sources.mixed.repeats import AnyPlanner, planner_for
 
 _DATA_LOADER_DEPTH = 8  # the calls between a framework and the sampler of its DataLoader
 
@@ -79,7 +80,7 @@ class DistributedBucketSampler(Sampler[list[int]]):
         self.lengths = as_lengths(lengths)
         check_lengths(self.lengths, self.options)
         self.epoch = 0
-        self._planners: dict[int, Planner] = {}
+        self._planners: dict[int, AnyPlanner] = {}
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next iteration."""
@@ -111,10 +112,10 @@ class DistributedBucketSampler(Sampler[list[int]]):
         """All ranks' batches for an epoch, by default the current one. `plan().filler` marks the fillers."""
         return self._planner().plan(self._share().seed, self.epoch if epoch is None else epoch)
 
-    def _planner(self) -> Planner:
+    def _planner(self) -> AnyPlanner:
         replicas = self.num_replicas
         if replicas not in self._planners:
-            self._planners = {replicas: Planner(self.lengths, self.options, replicas)}
+            self._planners = {replicas: planner_for(self.lengths, self.options, replicas)}
         return self._planners[replicas]
 
     def _share(self) -> Share:

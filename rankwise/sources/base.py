@@ -79,6 +79,10 @@ class Source(ABC):
         """What the next epoch must remember of `previous`. `finished` says that the data was read to its end."""
         return None
 
+    def take_over(self, previous: Position) -> Progress | None:
+        """What this source remembers of another, whose loader this one's replaces between two epochs."""
+        return None
+
     def check_saved(self, position: Position, saved_data: Mapping[str, Any], context: ReadContext) -> None:
         """Raises `PositionError` if a loaded position cannot be continued exactly. No communication."""
         if not position.batches:

@@ -17,6 +17,9 @@ from rankwise.planning.lengths import unit_of
 from rankwise.planning.planner import check_lengths, item_examples
 from rankwise.sources.base import Batches, ReadContext, Source
 from rankwise.sources.batch_maker import BatchMaker, BatchRequest, MadeBatch
+from rankwise.sources.mix import Mix
+from rankwise.sources.mixed.planner import WorstBatches
+from rankwise.sources.mixed.repeats import AnyPlanner, planner_for
 from rankwise.sources.planned import PlannedRows, ScheduleProgress, continue_schedule, saved_bits
 from rankwise.sources.workers import set_dataset_epoch
 from rankwise.state.position import Position, StepInfo
@@ -24,7 +27,7 @@ from rankwise.state.position import Position, StepInfo
 _MOST_SPARES = 256
 
 
-def check_indexable(dataset: Any, *, name: str = "The dataset") -> None:
+def check_indexable(dataset: Any, *, name: str = "The dataset", is_wrapped: bool = False) -> None:
     """Raises for a stream, even one that has `__getitem__` and `__len__`."""
     if isinstance(dataset, (IterableDataset, Iterator)) or not hasattr(dataset, "__getitem__"):
         raise TypeError(f"{name}, a {type(dataset).__name__}, cannot be read by index. Use StreamBucketLoader for it.")
@@ -33,12 +36,14 @@ def check_indexable(dataset: Any, *, name: str = "The dataset") -> None:
             f"{name} is a lazy {type(dataset).__name__}, which finds an index by reading from its start. That takes "
             "quadratic time, and loses examples if it shuffles. Use StreamBucketLoader for it, or call .to_eager()."
         )
+    if isinstance(dataset, Mix) and is_wrapped:
+        raise TypeError(f"{name} is a Mix, and reading it so would ignore its weights. Give the loader the mix itself.")
     if isinstance(dataset, Subset):
-        check_indexable(dataset.dataset, name="The dataset inside a Subset")
+        check_indexable(dataset.dataset, name="The dataset inside a Subset", is_wrapped=True)
     elif isinstance(dataset, (ConcatDataset, StackDataset)):
         parts: Any = dataset.datasets
         for part in parts.values() if isinstance(parts, Mapping) else parts:
-            check_indexable(part, name=f"A part of a {type(dataset).__name__}")
+            check_indexable(part, name=f"A part of a {type(dataset).__name__}", is_wrapped=True)
 
 
 def check_one_length_each(dataset: Any, lengths: int, *, name: str = "The dataset") -> None:
@@ -65,7 +70,7 @@ class IndexedSource(Source):
         self.unit = unit_of(self.lengths)
         check_lengths(self.lengths, options)
         check_one_length_each(dataset, self.examples)
-        self._planners: dict[Any, Planner] = {}
+        self._planners: dict[Any, AnyPlanner] = {}
         self._resumed: tuple[Any, PlannedRows, int] | None = None
         self._idle_workers: tuple[DataLoader[Any], _Requests] | None = None
 
@@ -89,7 +94,7 @@ class IndexedSource(Source):
 
     def check_saved(self, position: Position, saved_data: Mapping[str, Any], context: ReadContext) -> None:
         super().check_saved(position, saved_data, context)
-        if position.progress is not None:
+        if _has_done_bitmap(position):
             examples = item_examples(self.lengths, self.options)
             saved_bits(position.saved(), items=len(self.lengths if examples is None else examples))
 
@@ -120,6 +125,10 @@ class IndexedSource(Source):
     def batch_maker(self, collate_fn: Callable[[Any], Any], *, skip: bool) -> BatchMaker:
         """What turns a request for a batch of this dataset into the batch."""
         return BatchMaker(self.dataset, collate_fn, skip=skip, packed=self.options.packed, spares=self._spares())
+
+    def worst_batches(self, options: PlanOptions, replicas: int) -> WorstBatches:
+        """The batches most likely to run out of memory under these options, and the top cost."""
+        return planner_for(self.lengths, options, replicas).worst_batches()
 
     def _describe(self, schedule: PlannedRows, row: int, rank: int, request: BatchRequest, made: MadeBatch) -> StepInfo:
         """What is known of a batch: from the plan for all ranks, and from the worker for this one."""
@@ -162,44 +171,49 @@ class IndexedSource(Source):
             data["repeats"] = digest(examples)
         return data
 
-    def _planner(self, context: ReadContext) -> Planner:
+    def _planner(self, context: ReadContext) -> AnyPlanner:
         """The planner of whole epochs, which is made once."""
         key = context.replicas, context.accumulation, context.kept
         if key not in self._planners:
-            self._planners = {key: self._new_planner(self.options, context, done=None)}
+            self._planners = {key: self._new_planner(context, done=None)}
         return self._planners[key]
 
-    def _new_planner(self, options: PlanOptions, context: ReadContext, done: Bools | None) -> Planner:
-        return Planner(
+    def _new_planner(self, context: ReadContext, done: Bools | None) -> AnyPlanner:
+        return planner_for(
+            self.lengths, self.options, context.replicas, done, accumulation=context.accumulation, kept=context.kept
+        )
+
+    def _schedule(self, position: Position, context: ReadContext, done: Bools | None) -> PlannedRows:
+        planner = self._planner(context) if done is None else self._new_planner(context, done)
+        plan = planner.plan(context.seed, position.shuffle_epoch)
+        return PlannedRows(planner, plan, self.lengths, packed=self.options.packed, skipped=done)
+
+    def _version_1_schedule(self, position: Position, context: ReadContext, done: Bools | None) -> PlannedRows:
+        """Checkpoints of format version 1 finish their epoch as it was planned, with "synced" as the default order."""
+        options = replace(self.options, order="synced") if self.options.order == "stratified" else self.options
+        planner = Planner(
             self.lengths,
             options,
             context.replicas,
             done=done,
-            mix=done is None,  # the rest of an epoch is planned once, so it needs no new batch-mates
+            mix=done is None,
             accumulation=context.accumulation,
             kept=context.kept,
         )
-
-    def _schedule(
-        self, position: Position, context: ReadContext, options: PlanOptions, done: Bools | None
-    ) -> PlannedRows:
-        is_whole_epoch = done is None and options is self.options
-        planner = self._planner(context) if is_whole_epoch else self._new_planner(options, context, done)
         plan = planner.plan(context.seed, position.shuffle_epoch)
         return PlannedRows(planner, plan, self.lengths, packed=options.packed, skipped=done)
 
     def _locate(self, position: Position, context: ReadContext) -> tuple[PlannedRows, int]:
         """The schedule to follow, and its row that comes next."""
-        plan_without = partial(self._schedule, position, context, self.options)
-        if position.progress is None:
+        plan_without = partial(self._schedule, position, context)
+        if not _has_done_bitmap(position):
             return plan_without(None), 0
         key = position.progress, context.replicas, context.seed, context.accumulation, context.kept
         if self._resumed is None or self._resumed[0] != key:
             saved = position.saved()
             other_ways = []
-            if self.options.order == "stratified" and self.options.step_tokens is None:
-                # Checkpoints of format version 1 were planned with this default, and finish their epoch with it.
-                other_ways.append(partial(self._schedule, position, context, replace(self.options, order="synced")))
+            if self.options.step_tokens is None:
+                other_ways.append(partial(self._version_1_schedule, position, context))
             self._resumed = key, *continue_schedule(saved, saved["items"], plan_without, *other_ways)
         return self._resumed[1:]
 
@@ -222,6 +236,11 @@ class IndexedSource(Source):
         finally:
             if context.workers.persistent_workers:
                 self._idle_workers = idle
+
+
+def _has_done_bitmap(position: Position) -> bool:
+    """An epoch's start has none, though it may have what a mix left there before the data was changed."""
+    return position.progress is not None and (position.batches > 0 or "mix" not in position.saved())
 
 
 class _Requests:

@@ -1,5 +1,6 @@
 """Several sources of examples, and the share of training that each gets. It imports no torch."""
 
+import hashlib
 import math
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rankwise.lengths.digest import digest
 from rankwise.planning import as_lengths
 from rankwise.planning.arrays import Floats
 from rankwise.planning.cost import both_sides
@@ -65,6 +67,7 @@ class Mix:
         self.spans: dict[str, slice] = {}  # where each source is among them
         if lengths is not None:
             self._join_lengths(lengths)
+        self.changes = 0  # how often weights or a temperature have been assigned
         self.weights = weights
         self.temperature = temperature
 
@@ -76,6 +79,8 @@ class Mix:
     @weights.setter
     def weights(self, weights: Weights | None) -> None:
         self._weights = None if weights is None else self._checked_weights(weights)
+        self._digests = [digest(weight) for weight in (self._weights or {}).values()]
+        self.changes += 1
 
     @property
     def temperature(self) -> float | None:
@@ -90,6 +95,7 @@ class Mix:
                 "are, and a higher one evens them out."
             )
         self._temperature = None if temperature is None else float(temperature)
+        self.changes += 1
 
     def shares(self) -> dict[str, float]:
         """Each source's share of the next epoch, in the unit of `share_of`. They add up to 1."""
@@ -103,6 +109,11 @@ class Mix:
         # Scaled first, so that a low temperature cannot overflow.
         tempered = np.where(totals > 0, (totals / totals.max()) ** exponent, 0)
         return dict(zip(self.sources, (tempered / tempered.sum()).tolist(), strict=True))
+
+    def weights_digest(self) -> str:
+        """A short name for all that decides the shares, by which ranks and checkpoints compare it."""
+        settings = self._digests, self._temperature, self.share_of, self.epoch_size
+        return hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
 
     def locate(self, index: int) -> tuple[str, int]:
         """The source of an example that `loader.step.indices` names, and its index in that source."""

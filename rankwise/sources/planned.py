@@ -6,8 +6,9 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from rankwise.planning import EpochPlan, Planner, Usage, measure
+from rankwise.planning import EpochPlan, Usage, measure
 from rankwise.planning.arrays import Bools, Floats
+from rankwise.sources.mixed.repeats import AnyPlanner
 from rankwise.state.bitmaps import decode_bits, encode_bits
 from rankwise.state.position import PositionError
 
@@ -28,7 +29,7 @@ class Schedule(Protocol):
 class PlannedRows:
     """The schedule of one `EpochPlan`."""
 
-    def __init__(self, planner: Planner, plan: EpochPlan, lengths: Floats, *, packed: bool, skipped: Bools | None):
+    def __init__(self, planner: AnyPlanner, plan: EpochPlan, lengths: Floats, *, packed: bool, skipped: Bools | None):
         self.plan = plan
         self.skipped = skipped
         self.accumulation = planner.accumulation

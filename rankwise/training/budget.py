@@ -10,7 +10,7 @@ import torch
 
 from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.bucket_loader import BucketLoader
-from rankwise.planning import Planner, PlanOptions
+from rankwise.planning import PlanOptions
 from rankwise.planning.arrays import Floats
 from rankwise.planning.cost import example_costs, over_budget, padded_lengths
 from rankwise.training.trials import indexed_source, restoring, trial_batch
@@ -64,7 +64,7 @@ def find_max_tokens(
 
     def fits(budget: int) -> bool:
         trial_options = replace(options, max_tokens=budget)
-        batches, top_cost = Planner(lengths, trial_options, replicas).worst_batches()
+        batches, top_cost = source.worst_batches(trial_options, replicas)
         try:
             # Twice, as the first step makes the optimizer's state and only later ones hold it throughout.
             for indices, shape in batches * 2:

@@ -1,0 +1,199 @@
+"""The source of a `BucketLoader` whose dataset is a `Mix`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rankwise.distributed.collectives import gather_objects
+from rankwise.lengths.digest import digest
+from rankwise.planning import Buckets, PlanOptions
+from rankwise.planning.arrays import Ints
+from rankwise.planning.cost import both_sides
+from rankwise.progress import print_once
+from rankwise.sources.base import Batches, ReadContext, Source
+from rankwise.sources.batch_maker import BatchRequest, MadeBatch
+from rankwise.sources.indexed import IndexedSource, check_indexable, check_one_length_each
+from rankwise.sources.mix import Mix
+from rankwise.sources.mixed.planner import MixPlanner, WorstBatches, usable_examples
+from rankwise.sources.mixed.progress import History, MixProgress, MixRows, Part, read_interrupted, times_seen
+from rankwise.sources.mixed.quotas import Quota, exact_quotas, quotas_of
+from rankwise.sources.planned import PlannedRows
+from rankwise.state.position import Position, Progress, StepInfo
+
+
+class MixedSource(IndexedSource):
+    """Draws each epoch's examples by the mix's present weights, and remembers which have had their turn."""
+
+    dataset: Mix
+
+    def __init__(self, mix: Mix, lengths: Any, options: PlanOptions) -> None:
+        _check_mix(mix, options)
+        super().__init__(mix, lengths, options)
+        quotas_of(mix, usable_examples(self.lengths, options))  # so that shares that cannot be met are refused now
+        self._first_weights = mix.weights_digest()
+        self._changes_compared = mix.changes
+        self._whole: tuple[Any, MixPlanner] | None = None
+        self._located: tuple[Any, MixRows, int] | None = None
+
+    def settings(self, context: ReadContext) -> dict[str, Any]:
+        return {**super().settings(context), "the mix's weights": self.dataset.weights_digest()}
+
+    def length(self, context: ReadContext) -> int:
+        return self._whole_planner(context).slots.steps
+
+    def accumulation(self, context: ReadContext) -> int:
+        return self._whole_planner(context).slots.accumulation
+
+    def carry_over(self, previous: Position, *, finished: bool) -> Progress | None:
+        seen = times_seen(previous.progress, self._parts)
+        return None if seen is None else History(self._parts, seen)
+
+    def take_over(self, previous: Position) -> Progress | None:
+        return self.carry_over(previous, finished=False)
+
+    def check_saved(self, position: Position, saved_data: Mapping[str, Any], context: ReadContext) -> None:
+        Source.check_saved(self, position, saved_data, context)
+        if position.batches:
+            read_interrupted(position.saved(), self._parts)
+        else:
+            times_seen(position.progress, self._parts)
+
+    def read(self, position: Position, context: ReadContext) -> Batches:
+        self._compare_new_weights()
+        yield from super().read(position, context)
+
+    def worst_batches(self, options: PlanOptions, replicas: int) -> WorstBatches:
+        quotas = quotas_of(self.dataset, usable_examples(self.lengths, options))
+        return MixPlanner(quotas, self.lengths, options, replicas).worst_batches()
+
+    @cached_property
+    def _parts(self) -> list[Part]:
+        return [Part(name, span, digest(self.lengths[span])) for name, span in self.dataset.spans.items()]
+
+    @cached_property
+    def _data(self) -> dict[str, Any]:
+        """The weights are not among these, as they may change at a resume."""
+        return {"examples": self.examples, "sources": [f"{part.name} {part.lengths}" for part in self._parts]}
+
+    def _compare_new_weights(self) -> None:
+        """The ranks compare all settings before the first pass, but weights may be assigned after that."""
+        if self._changes_compared == self.dataset.changes:
+            return
+        self._changes_compared = self.dataset.changes
+        everyone = gather_objects((self.dataset.weights_digest(), self.dataset.shares()))
+        for rank, (weights, shares) in enumerate(everyone):
+            if weights != everyone[0][0]:
+                raise ValueError(
+                    f"The ranks were given different weights for the mix: rank 0 has the shares {everyone[0][1]}, rank "
+                    f"{rank} has {shares}. Their plans would not match. Assign the same weights on every rank."
+                )
+
+    def _whole_planner(self, context: ReadContext) -> MixPlanner:
+        """The planner of whole epochs, which is made once for each set of weights."""
+        key = self.dataset.weights_digest(), context.replicas, context.accumulation, context.kept
+        if self._whole is None or self._whole[0] != key:
+            self._whole = key, self._planner_of(self._quotas(context), context)
+        return self._whole[1]
+
+    def _quotas(self, context: ReadContext, size: int | None = None) -> list[Quota]:
+        return quotas_of(self.dataset, usable_examples(self.lengths, self.options, context.kept), size)
+
+    def _planner_of(self, quotas: list[Quota], context: ReadContext) -> MixPlanner:
+        return MixPlanner(
+            quotas, self.lengths, self.options, context.replicas, accumulation=context.accumulation, kept=context.kept
+        )
+
+    def _locate(self, position: Position, context: ReadContext) -> tuple[MixRows, int]:
+        whole = self._whole_planner(context)
+        key = whole, context.seed, position.shuffle_epoch, position.progress, position.batches > 0
+        if self._located is None or self._located[0] != key:
+            self._located = None  # frees the old schedule before the new one is made
+            located = self._resume(position, context) if position.batches else (self._begin(position, context), 0)
+            self._located = key, *located
+        return self._located[1:]
+
+    def _begin(self, position: Position, context: ReadContext) -> MixRows:
+        """The schedule of a whole epoch."""
+        whole = self._whole_planner(context)
+        seen = times_seen(position.progress, self._parts)
+        # With no record, as after a jump with `set_epoch`, the earlier epochs are taken to have run as this one will.
+        seen = whole.seen_before(context.seed, position.epoch) if seen is None else whole.rebased(seen)
+        draws = whole.draw(seen, context.seed, position.shuffle_epoch)
+        return self._rows(seen, draws, position, context)
+
+    def _resume(self, position: Position, context: ReadContext) -> tuple[MixRows, int]:
+        """The interrupted schedule and its next row if it comes out the same, else a schedule for the rest."""
+        saved = read_interrupted(position.saved(), self._parts)
+        seen = saved.seen + saved.trained
+        left = saved.draws - saved.trained
+        if self.dataset.weights_digest() not in saved.weights:
+            print_once(
+                f"rankwise: the mix's weights have changed, and the rest of epoch {position.epoch} follows them."
+            )
+            rest = self._planner_of(self._quotas(context, size=int(left.sum())), context)
+            seen = rest.rebased(seen)
+            return self._rows(seen, rest.draw(seen, context.seed, position.shuffle_epoch), position, context), 0
+
+        usable = usable_examples(self.lengths, self.options, context.kept)
+        schedule = self._rows(saved.seen, saved.draws * usable, position, context)
+        # The same optimizer steps may now be cut into another number of rows.
+        row = saved.row * schedule.accumulation // saved.accumulation
+        if row > len(schedule) or not np.array_equal(schedule.trained_before(row), saved.trained):
+            schedule, row = self._rows(seen, left * usable, position, context), 0
+        schedule.weights = saved.weights
+        return schedule, row
+
+    def _rows(self, seen: Ints, draws: Ints, position: Position, context: ReadContext) -> MixRows:
+        """The schedule of these draws. It has the usual number of batches if they fit the usual slots."""
+        planner = self._whole_planner(context)
+        if not planner.fits(draws):
+            sources = [np.arange(part.span.start, part.span.stop) for part in self._parts]
+            planner = self._planner_of(exact_quotas(sources, draws), context)
+        return MixRows(
+            planner,
+            planner.plan(draws, seen, context.seed, position.shuffle_epoch),
+            self.lengths,
+            packed=self.options.packed,
+            history=History(self._parts, seen),
+            draws=draws,
+            # A resumed script builds its mix with the first weights again, and may not repeat a later assignment.
+            weights=[self.dataset.weights_digest(), self._first_weights],
+        )
+
+    def _describe(self, schedule: PlannedRows, row: int, rank: int, request: BatchRequest, made: MadeBatch) -> StepInfo:
+        assert isinstance(schedule, MixRows)
+        names = list(self.dataset.spans)
+        plan = schedule.plan
+        members = np.concatenate([plan.batch(batch) for batch in plan.table[row] if batch >= plan.fillers] or [[]])
+        members = members.astype(np.int64)
+        sizes = both_sides(self.lengths[members]) if self.dataset.share_of == "length" else None
+        amounts = np.bincount(self._source_numbers(members), weights=sizes, minlength=len(names))
+        return replace(
+            super()._describe(schedule, row, rank, request, made),
+            progress=MixProgress(schedule, row + 1),
+            sources=[names[number] for number in self._source_numbers(made.indices)],
+            source_amounts=dict(zip(names, amounts.tolist(), strict=True)),
+        )
+
+    def _source_numbers(self, indices: Ints | list[int]) -> Ints:
+        return np.searchsorted([part.span.stop for part in self._parts], indices, side="right")
+
+
+def _check_mix(mix: Mix, options: PlanOptions) -> None:
+    if mix.lengths is None:
+        raise TypeError(
+            "This Mix has no lengths, so it cannot be planned by index. Give Mix(..., lengths=) each source's lengths, "
+            "or use StreamBucketLoader for it."
+        )
+    for name, source in mix.sources.items():
+        span = mix.spans[name]
+        check_indexable(source, name=f"The source {name!r}", is_wrapped=True)
+        check_one_length_each(source, span.stop - span.start, name=f"The source {name!r}")
+    if isinstance(options.buckets, Buckets) and options.buckets.repeats is not None:
+        raise ValueError(
+            "Buckets(repeats=...) would change the shares of the Mix. Leave repeats out, and give the mix a weight for "
+            "each example instead."
+        )
