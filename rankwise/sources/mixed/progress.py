@@ -10,7 +10,7 @@ import numpy as np
 from rankwise.planning import EpochPlan
 from rankwise.planning.arrays import Floats, Ints
 from rankwise.sources.mixed.planner import MixPlanner
-from rankwise.sources.planned import PlannedRows
+from rankwise.sources.planned import PlannedRows, ScheduleProgress
 from rankwise.state.bitmaps import decode_bits, encode_bits
 from rankwise.state.position import PositionError, Progress
 
@@ -79,8 +79,8 @@ class MixRows(PlannedRows):
         }
 
 
-@dataclass(frozen=True, eq=False)
-class MixProgress:
+@dataclass(frozen=True)
+class MixProgress(ScheduleProgress):
     """The place before one row of a mix's schedule."""
 
     schedule: MixRows
