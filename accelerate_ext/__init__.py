@@ -10,6 +10,7 @@ require("accelerate_ext", "accelerate", extra="accelerate")
 from accelerate_ext.gather import predict
 from accelerate_ext.loader import PreparedLoader
 from accelerate_ext.loss import TokenMeanLoss
+from accelerate_ext.preemption import SaveOnPreemption
 from accelerate_ext.prepare import prepare_loader
 from accelerate_ext.progress import progress
 from accelerate_ext.rings import prepare_rings
@@ -19,7 +20,15 @@ from rankwise.api import *
 if TYPE_CHECKING:
     from accelerate_ext.trainer import BucketTrainer, bucketed  # noqa: F401
 
-__all__ = ["PreparedLoader", "TokenMeanLoss", "predict", "prepare_loader", "prepare_rings", "progress"]
+__all__ = [
+    "PreparedLoader",
+    "SaveOnPreemption",
+    "TokenMeanLoss",
+    "predict",
+    "prepare_loader",
+    "prepare_rings",
+    "progress",
+]
 __all__ += api.__all__
 
 

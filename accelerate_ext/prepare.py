@@ -9,6 +9,7 @@ from accelerate_ext import internals
 from accelerate_ext.gather import gather_for_metrics
 from accelerate_ext.loader import PreparedLoader
 from rankwise.distributed.deepspeed import check_data_parallel
+from rankwise.distributed.groups import connect_world
 from rankwise.loading.loader import Batch, Loader
 
 
@@ -34,6 +35,8 @@ def prepare_loader(accelerator: Accelerator, loader: Loader[Batch] | PreparedLoa
             "BucketLoader(dataset, lengths, max_tokens=...), and give ordinary loaders to accelerator.prepare."
         )
     internals.check_private_names(accelerator)
+    if accelerator.num_processes > 1 and loader.membership.given is None:
+        connect_world("prepare_loader")
     loader.membership.bind(*(loader.membership.given or dataloader_ranks(accelerator)))
     plugin = accelerator.state.deepspeed_plugin
     if plugin is not None and plugin.is_auto("train_micro_batch_size_per_gpu"):

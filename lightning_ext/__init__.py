@@ -8,6 +8,7 @@ from lightning_ext.bucketing import Bucketing
 from lightning_ext.fabric import setup_loader
 from lightning_ext.fabric_rings import FabricRingStrategy
 from lightning_ext.loss import TokenMeanLoss
+from lightning_ext.preemption import SaveOnPreemption
 from lightning_ext.progress import GlobalProgressBar
 from lightning_ext.strategy import RingDDPStrategy
 from lightning_ext.watchdog import RankWatchdog
@@ -20,6 +21,7 @@ __all__ = [
     "GlobalProgressBar",
     "RankWatchdog",
     "RingDDPStrategy",
+    "SaveOnPreemption",
     "TokenMeanLoss",
     "setup_loader",
 ]

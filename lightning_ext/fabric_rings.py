@@ -1,8 +1,10 @@
 """Fabric's DDP strategy with rings."""
 
-from typing import Any
+from datetime import timedelta
+from typing import Any, Literal
 
 from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy
+from torch.distributed import default_pg_timeout
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -17,9 +19,15 @@ from rankwise.watchdog.watchdog import Watchdog
 
 
 class FabricRingStrategy(DDPStrategy):
-    """`RingDDPStrategy` for Fabric, with the same options. The rings and watchdog start in `launch`.
+    """`RingDDPStrategy` for Fabric. The rings and the watchdog start in `launch`.
 
-    Call `fabric.strategy.watchdog.end_epoch()` on every rank for the straggler line.
+    The arguments are those of `RingDDPStrategy`, and every rank must get the same. Call
+    `fabric.strategy.watchdog.end_epoch()` on every rank for the straggler line. For preemption, use `Preemption`.
+
+    Example:
+        fabric = Fabric(strategy=FabricRingStrategy(rings={1: Ring.within_nodes()}))
+        fabric.launch()
+        dist.all_reduce(tensor, group=fabric.strategy.rings[1])
     """
 
     def __init__(
@@ -30,9 +38,16 @@ class FabricRingStrategy(DDPStrategy):
         gradient_mode: GradientMode = "split",
         on_failure: FailureMode | None = None,
         watchdog: bool = True,
+        *,
+        timeout: timedelta | None = default_pg_timeout,
+        process_group_backend: str | None = None,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            timeout=timeout, process_group_backend=process_group_backend, start_method=start_method, **kwargs
+        )
+        internals.check_strategy_names(self, has_comm_hook=False)
         self._job = RingJob(
             rings,
             data_ring=data_ring,

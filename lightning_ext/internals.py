@@ -59,6 +59,12 @@ def _package_of(kind: type) -> str | None:
     return package if package in ("lightning", "pytorch_lightning") else None
 
 
+def check_strategy_names(strategy: Any, *, has_comm_hook: bool) -> None:
+    """Raises if this DDP strategy lacks a name that this file relies on."""
+    hook_names = ["_ddp_comm_hook", "_ddp_comm_state", "_ddp_comm_wrapper"] if has_comm_hook else []
+    require_names("lightning", strategy, ["_ddp_kwargs", *hook_names])
+
+
 @contextmanager
 def ddp_options(strategy: Any, options: dict[str, Any]) -> Iterator[None]:
     """Give DDP more arguments for the block only, since a process group cannot be pickled with a strategy."""
@@ -71,7 +77,35 @@ def ddp_options(strategy: Any, options: dict[str, Any]) -> Iterator[None]:
 
 
 def register_users_comm_hook(strategy: Any, ddp: Any) -> None:
+    """Lightning does this only on CUDA."""
     _register_ddp_comm_hook(ddp, strategy._ddp_comm_state, strategy._ddp_comm_hook, strategy._ddp_comm_wrapper)
+
+
+@contextmanager
+def without_signal_handlers(trainer: Any) -> Iterator[None]:
+    """Keeps Lightning from installing its signal handlers, which make collectives at any point of a step."""
+    names = ["_checkpoint_connector.hpc_save_path", "_signal_connector.register_signal_handlers"]
+    require_names("lightning", trainer, names)
+    connector = trainer._signal_connector
+    connector.register_signal_handlers = _do_nothing
+    try:
+        yield
+    finally:
+        del connector.register_signal_handlers
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def next_hpc_checkpoint(trainer: Any) -> str:
+    """The path of a new checkpoint that Lightning will resume from under SLURM, or with `ckpt_path="hpc"`."""
+    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+
+
+def ranks_are_spawned(trainer: Any) -> bool:
+    """Whether the ranks are children of a process that waits for their result, as under "ddp_spawn"."""
+    return type(trainer.strategy.launcher).__name__ in ("_MultiProcessingLauncher", "_XLALauncher")
 
 
 def adopt_loaders(trainer: Any, adopt: Callable[[list[Any], bool], list[Any]]) -> None:

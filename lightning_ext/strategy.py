@@ -1,13 +1,16 @@
 """Lightning's DDP strategy with rings."""
 
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from torch.distributed import default_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ext import internals
+from lightning_ext.preemption import SaveOnPreemption
 from lightning_ext.watchdog import RankWatchdog
 from rankwise.distributed.failure_modes import FailureMode
 from rankwise.distributed.rings import Ring, Rings
@@ -20,9 +23,10 @@ _PART_ONLY = ("state_dict", "optimizer_states", "lr_schedulers")
 
 
 class RingDDPStrategy(DDPStrategy):
-    """`DDPStrategy` with process groups by ring id and a watchdog. Every rank must get the same options.
+    """`DDPStrategy` with process groups by ring id, a watchdog, and a checkpoint when the job is preempted.
 
-    The rings open with the first run, stay open for later ones, and close with `close_rings` or the program.
+    Every rank must get the same options. The rings open with the first run, stay open for later ones, and
+    close with `close_rings` or the program.
 
     Args:
         rings: The layout, as for `open_rings`. Look a ring up as `trainer.strategy.rings[id]`.
@@ -30,9 +34,16 @@ class RingDDPStrategy(DDPStrategy):
         gradient_rings: Rings that carry the gradients, as for `reduce_over_rings`.
         gradient_mode: How they share the work: "split", "deal" or "hierarchical".
         on_failure: "exit" ends the processes of a failed job; "raise" gives an error that can be caught.
-            Unset, it is "exit" unless NCCL's blocking wait is on in the environment.
+            Unset, it is "exit" unless NCCL's variables in the environment ask for the other.
         watchdog: Whether to add a `RankWatchdog` callback.
-        **kwargs: The options of `DDPStrategy`, such as `timeout`.
+        preemption: Whether to add a `SaveOnPreemption` callback when checkpointing is on.
+        timeout: How long a collective may wait before the job fails.
+        process_group_backend: "nccl" or "gloo"; by default the one that suits the device.
+        start_method: How Lightning starts the ranks, when no launcher has.
+        **kwargs: The other options of `DDPStrategy` and of `DistributedDataParallel`.
+
+    Example:
+        trainer = Trainer(strategy=RingDDPStrategy(rings={1: Ring(backend="gloo")}, timeout=timedelta(minutes=10)))
     """
 
     strategy_name = "ddp_rings"
@@ -45,9 +56,17 @@ class RingDDPStrategy(DDPStrategy):
         gradient_mode: GradientMode = "split",
         on_failure: FailureMode | None = None,
         watchdog: bool = True,
+        *,
+        preemption: bool = True,
+        timeout: timedelta | None = default_pg_timeout,
+        process_group_backend: str | None = None,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            timeout=timeout, process_group_backend=process_group_backend, start_method=start_method, **kwargs
+        )
+        internals.check_strategy_names(self, has_comm_hook=True)
         self._job = RingJob(
             rings,
             data_ring=data_ring,
@@ -56,6 +75,7 @@ class RingDDPStrategy(DDPStrategy):
             on_failure=on_failure,
         )
         self._watched = watchdog
+        self._saves_on_preemption = preemption
         if kwargs.get("ddp_comm_hook") is not None:
             self._job.refuse_other_hook("ddp_comm_hook")
 
@@ -79,12 +99,13 @@ class RingDDPStrategy(DDPStrategy):
         if self.lightning_module is None:
             return
         trainer: Any = self.lightning_module.trainer
-        if self._watched and not any(isinstance(callback, RankWatchdog) for callback in trainer.callbacks):
+        if self._watched and not _callbacks_of(trainer, RankWatchdog):
             trainer.callbacks.insert(0, RankWatchdog())
-        for callback in trainer.callbacks:
-            if isinstance(callback, RankWatchdog):
-                # Ahead of the hook, so that `prepare_data` and the DataModule's `setup` are watched too.
-                callback.setup(trainer, self.lightning_module, trainer.state.fn)
+        if self._saves_on_preemption and trainer.checkpoint_callbacks and not _callbacks_of(trainer, SaveOnPreemption):
+            trainer.callbacks.append(SaveOnPreemption())
+        # Ahead of the hook, so that `prepare_data` and the DataModule's `setup` are covered too.
+        for callback in _callbacks_of(trainer, SaveOnPreemption) + _callbacks_of(trainer, RankWatchdog):
+            callback.setup(trainer, self.lightning_module, trainer.state.fn)
 
     def setup(self, trainer: Trainer) -> None:
         if not self._job.in_parts or trainer.state.fn == "fit" or not self.accelerator or self.model is None:
@@ -130,6 +151,10 @@ class RingDDPStrategy(DDPStrategy):
     def register_strategies(cls, strategy_registry: Any) -> None:
         # The inherited method would take over the stock "ddp" names.
         strategy_registry.register(cls.strategy_name, cls, description="DDP with rings", override=True)
+
+
+def _callbacks_of(trainer: Any, kind: type[Callback]) -> list[Callback]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
 
 
 RingDDPStrategy.register_strategies(StrategyRegistry)

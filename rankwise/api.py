@@ -10,6 +10,7 @@ from rankwise.loading.collate import PadCollator
 from rankwise.loading.pack_collator import PackCollator
 from rankwise.loading.sampler import DistributedBucketSampler
 from rankwise.planning import Buckets, FixedShapes
+from rankwise.preemption import Preemption
 from rankwise.progress import print_once
 from rankwise.sources.collating import BadExampleError
 from rankwise.sources.mix import Mix
@@ -31,6 +32,7 @@ __all__ = [
     "PadCollator",
     "Pieces",
     "PositionError",
+    "Preemption",
     "StepInfo",
     "Watchdog",
     "check_packing",
