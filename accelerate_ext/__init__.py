@@ -7,9 +7,9 @@ from rankwise.extras import require
 
 require("accelerate_ext", "accelerate", extra="accelerate")
 
-from accelerate_ext.gather import predict
 from accelerate_ext.loader import PreparedLoader
 from accelerate_ext.loss import TokenMeanLoss
+from accelerate_ext.predictions import predict, write_predictions
 from accelerate_ext.preemption import SaveOnPreemption
 from accelerate_ext.prepare import prepare_loader
 from accelerate_ext.progress import progress
@@ -28,6 +28,7 @@ __all__ = [
     "prepare_loader",
     "prepare_rings",
     "progress",
+    "write_predictions",
 ]
 __all__ += api.__all__
 

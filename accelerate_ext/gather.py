@@ -1,37 +1,17 @@
 """Gathering from batches of uneven size."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
 
-from accelerate_ext.loader import PreparedLoader
 from accelerate_ext.loop import AcceleratorLoop, LastBatchSignal
 from accelerate_ext.shared import shared
 from rankwise.distributed.collectives import gather_objects
+from rankwise.loading.fields import like
 from rankwise.training.metrics import READS_AHEAD
-from rankwise.training.predictions import Results, like, map_tensors, portable
-
-
-def predict(loader: PreparedLoader, function: Callable[[Any], Any]) -> list[Any]:
-    """On every rank, `function(batch)` split into one result for each example, in dataset order.
-
-    Every rank must call.
-
-    Args:
-        loader: A loader from `prepare_loader`.
-        function: Runs without gradients. It returns a tensor or list with an entry for each example of the batch, or
-            a dict or tuple of those.
-
-    Example:
-        >>> classes = predict(loader, lambda batch: model(**batch).logits.argmax(dim=-1))
-    """
-    results = Results(loader.source.examples)
-    with torch.no_grad():
-        for batch in loader:
-            results.add(loader.step, function(batch))
-    return results.in_order()
+from rankwise.training.predictions import map_tensors, portable
 
 
 def gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:

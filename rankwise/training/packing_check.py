@@ -52,7 +52,10 @@ def check_packing(model: torch.nn.Module, collate_fn: Callable[[list[Any]], Any]
 
     def packed_after(neighbor: list[int]) -> torch.Tensor:
         batch = collate([{"input_ids": ids, "labels": ids} for ids in (neighbor, second)])
-        return outputs_of_second({"use_cache": False, **batch}, start=len(neighbor))
+        try:
+            return outputs_of_second({"use_cache": False, **batch}, start=len(neighbor))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} cannot take a packed row. {_REMEDY} Its own error: {error}") from error
 
     with _evaluating(model), _noting_dtypes() as dtypes:
         alone = outputs_of_second({"input_ids": torch.tensor([second]), "use_cache": False}, start=0)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rankwise.distributed.collectives import gather_objects
+from rankwise.loading.fields import like
 from rankwise.state.position import StepInfo
 
 
@@ -22,8 +23,12 @@ class Results:
 
     def add(self, step: StepInfo, output: Any) -> None:
         """Keeps a batch's output, unless the batch is a filler."""
-        if not step.filler:
-            self._outputs.append((step.indices, step.rows, portable(output)))
+        if step.filler:
+            return
+        if not self._outputs:
+            split_by_example(output, len(step.indices), step.rows)  # a wrong form is better seen now than at the end
+        # Whole, as a pickled view of a tensor would carry all of that tensor to the other ranks.
+        self._outputs.append((step.indices, step.rows, portable(output)))
 
     def in_order(self) -> list[Any]:
         """On every rank, one result for each example; None for any that was not read. Every rank must call."""
@@ -36,25 +41,27 @@ class Results:
         return [results[index] for index in sorted(results)]
 
 
-def map_tensors(function: Any, value: Any) -> Any:
-    """The same dicts, lists and tuples, with `function` applied to each tensor."""
-    if isinstance(value, torch.Tensor):
+def map_tensors(function: Any, value: Any, kinds: Any = torch.Tensor) -> Any:
+    """The same dicts, lists and tuples, with `function` applied to each tensor, or to each value of these kinds."""
+    if isinstance(value, kinds):
         return function(value)
     if isinstance(value, Mapping):
-        return {key: map_tensors(function, entry) for key, entry in value.items()}
+        return {key: map_tensors(function, entry, kinds) for key, entry in value.items()}
     if isinstance(value, (list, tuple)):
-        return like(value, [map_tensors(function, entry) for entry in value])
+        return like(value, [map_tensors(function, entry, kinds) for entry in value])
     return value
 
 
 def portable(value: Any) -> Any:
-    """Copies tensors to the CPU. Pickling a view would send all that it is a view of."""
-    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+    """Copies tensors and arrays to the CPU's ordinary memory.
 
+    Pickling a view would send all that it is a view of, and what a worker has made holds a file descriptor open.
+    """
 
-def like(sequence: Any, entries: Any) -> Any:
-    """`entries` in a sequence of the same type, which may be a named tuple."""
-    return type(sequence)(*entries) if hasattr(sequence, "_fields") else type(sequence)(entries)
+    def copy(array: torch.Tensor | np.ndarray) -> Any:
+        return array.detach().to("cpu", copy=True) if isinstance(array, torch.Tensor) else array.copy()
+
+    return map_tensors(copy, value, kinds=(torch.Tensor, np.ndarray))
 
 
 def split_by_example(output: Any, examples: int, rows: int) -> list[Any]:
@@ -73,5 +80,7 @@ def split_by_example(output: Any, examples: int, rows: int) -> list[Any]:
     found = f"of shape {tuple(output.shape)}" if hasattr(output, "shape") else f"{output!r:.60}"
     raise ValueError(
         f"A batch of {examples} examples gave a {type(output).__name__} {found}, which cannot be matched to them. "
-        "Return a tensor or list with one entry for each example, or a dict or tuple of those."
+        "Return a tensor or list with one entry for each example, or a dict or tuple of those. For several rows an "
+        "example, return output.unflatten(0, (examples, -1)), or list(output.split(sizes)) if their number varies. "
+        "Under Accelerate, predict(..., by_example=False) takes any output."
     )

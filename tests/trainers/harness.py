@@ -119,6 +119,7 @@ def train(trainer, resume=None):
     record = Record()
     trainer.add_callback(record)
     output = trainer.train(resume and str(resume))
+    trainer.remove_callback(record)
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     return {
         "steps": record.steps,

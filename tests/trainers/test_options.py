@@ -1,0 +1,150 @@
+"""Where a trainer's lengths come from, what it does with long documents, and what it refuses."""
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from transformers import Trainer
+
+from accelerate_ext import BucketTrainer, FixedShapes, Mix, PadCollator, bucketed
+from tests.trainers.harness import (
+    all_examples,
+    arguments,
+    classes,
+    classifier,
+    llama,
+    texts,
+    train,
+    trainer_for,
+)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def inputs_of(trainer):
+    """Trains, and gives the token ids of each forward pass."""
+    seen = []
+    trainer.model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs["input_ids"]), with_kwargs=True)
+    train(trainer)
+    return seen
+
+
+def test_lengths_may_be_measured_an_array_a_column_or_a_function():
+    rows = texts(30)
+    sizes = [len(row["input_ids"]) for row in rows]
+    table = datasets.Dataset.from_list(rows).add_column("size", sizes).add_column("text", ["unused"] * 30)
+    for data in (table, table.to_list()):
+        for lengths in (None, sizes, "size", "input_ids", lambda row: row["size"]):
+            loader = trainer_for(llama(), data, lengths=lengths).get_train_dataloader()
+            assert loader.source.lengths.tolist() == sizes
+            assert loader.source.options.quadratic_length == 6 * 16
+    shuffled = trainer_for(llama(), table.shuffle(seed=0)).get_train_dataloader()
+    assert shuffled.source.lengths.tolist() == list(table.shuffle(seed=0)["size"])
+    with pytest.raises(ValueError, match="names no column"):
+        trainer_for(llama(), table, lengths="sizes").get_train_dataloader()
+
+
+def test_what_the_collator_adds_is_measured_or_caught():
+    def wide(rows):
+        batch = PadCollator()(list(rows))
+        return {key: torch.nn.functional.pad(value, (0, -value.shape[1] % 32)) for key, value in batch.items()}
+
+    assert max(ids.numel() for ids in inputs_of(trainer_for(llama(), texts(12), data_collator=wide))) <= 64
+    with pytest.raises(ValueError, match="far over max_tokens=64"):
+        train(trainer_for(llama(), texts(30), data_collator=wide, lengths="input_ids"))
+
+
+def test_fixed_shapes_hold_for_rows_that_are_dicts():
+    trainer = trainer_for(llama(), texts(40), bucketing={"buckets": FixedShapes(3)})
+    assert len({ids.shape for ids in inputs_of(trainer)}) == 3
+
+
+@pytest.mark.parametrize(("max_tokens", "context"), [(12, 100), (64, 12)])
+def test_long_documents_are_split_or_truncated_to_the_budget_and_the_context(max_tokens, context):
+    rows = texts(8)
+
+    def tokens_trained(oversize):
+        model = llama(max_position_embeddings=context)
+        seen = inputs_of(trainer_for(model, rows, max_tokens=max_tokens, bucketing={"oversize": oversize}))
+        assert max(ids.shape[1] for ids in seen) <= 12
+        return sorted(token for ids in seen for token in ids[ids > 0].tolist())
+
+    assert tokens_trained("split") == sorted(token for row in rows for token in row["input_ids"])
+    assert tokens_trained("truncate") == sorted(token for row in rows for token in row["input_ids"][:12])
+
+
+def test_a_mix_is_trained_in_its_shares():
+    sources = {"large": texts(24), "small": texts(4, seed=1)}
+    lengths = {name: [len(row["input_ids"]) for row in rows] for name, rows in sources.items()}
+    mix = Mix(sources, lengths=lengths, weights={"large": 1, "small": 1})
+    trained = np.array(all_examples([train(trainer_for(llama(), mix, max_tokens=200))]))
+    assert (trained < 24).sum() == (trained >= 24).sum() == 14
+
+
+def test_training_leaves_the_trainer_as_it_was():
+    trainer = trainer_for(classifier(), classes(12), step_tokens=128)
+    assert train(trainer)["steps"] == train(trainer)["steps"]
+    assert trainer.args.gradient_accumulation_steps == 1
+    assert trainer.args.average_tokens_across_devices
+    assert not {"backward", "gather"} & set(vars(trainer.accelerator))
+
+
+class OwnStep(BucketTrainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model(**inputs).loss
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+class OwnBackward(BucketTrainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model(**inputs).loss
+        loss.backward()
+        return loss.detach()
+
+
+def test_a_training_step_of_ones_own_is_weighted_too():
+    own, stock = (train(trainer_for(classifier(), classes(12), kind=kind)) for kind in (OwnStep, BucketTrainer))
+    assert torch.equal(own["weights"], stock["weights"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({"gradient_accumulation_steps": 7}, {"step_tokens": 128}, "conflicts with step_tokens"),
+        ({"gradient_accumulation_steps": 2}, {"kind": OwnStep}, "Override compute_loss"),
+        ({}, {"kind": OwnBackward}, "accelerator.backward"),
+        ({}, {"max_tokens": 10}, "over max_tokens=10"),
+        ({}, {"bucketing": {"shufle": False}}, "shufle"),
+        ({}, {"count": "tokens"}, "does not say what the loss averages"),
+        ({"train_sampling_strategy": "sequential"}, {}, "cannot be obeyed"),
+        ({}, {"data_collator": lambda rows: {"prompt": rows}}, "cannot be sized"),
+        ({}, {"data_collator": lambda rows: {"input_ids": PadCollator()(rows)["input_ids"]}}, "count="),
+        (
+            {},
+            {"data_collator": lambda rows: PadCollator()(list(rows)), "bucketing": {"buckets": FixedShapes(2)}},
+            "shapes",
+        ),
+    ],
+)
+def test_what_would_go_wrong_is_refused(settings, options, message):
+    with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
+        train(trainer_for(llama(), texts(12), arguments(**settings), **options))
+
+
+def test_a_class_with_its_own_sampler_is_refused():
+    class Grouped(Trainer):
+        def _get_train_sampler(self, dataset=None): ...
+
+    with pytest.raises(TypeError, match="in its own way"):
+        bucketed(Grouped)
+    assert bucketed(Trainer) is bucketed(BucketTrainer) is BucketTrainer
+
+
+def test_a_moved_private_name_is_an_error_before_any_training(monkeypatch):
+    monkeypatch.delattr(Trainer, "_run_epoch")
+    with pytest.raises(RuntimeError, match="no longer has _run_epoch"):
+        trainer_for(llama(), texts(3))
