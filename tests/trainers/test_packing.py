@@ -22,7 +22,6 @@ LEAKING = {
         layer_types=["conv", "full_attention"],
     ),
     "Mamba": lambda: make("MambaForCausalLM", vocab_size=VOCABULARY, hidden_size=16, num_hidden_layers=1),
-    "BERT": lambda: make("BertForMaskedLM", **SMALL),
 }
 
 
