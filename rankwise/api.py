@@ -6,15 +6,19 @@ from rankwise.distributed.rings import *  # noqa: F403
 from rankwise.lengths.cache import compute_lengths
 from rankwise.lengths.manifests import read_lengths
 from rankwise.loading.bucket_loader import BucketLoader
+from rankwise.loading.chain_loader import BucketChainLoader
 from rankwise.loading.collate import PadCollator
 from rankwise.loading.pack_collator import PackCollator
 from rankwise.loading.sampler import DistributedBucketSampler
+from rankwise.loading.stream_loader import StreamBucketLoader
 from rankwise.planning import Buckets, FixedShapes
 from rankwise.preemption import Preemption
 from rankwise.progress import print_once
 from rankwise.sources.collating import BadExampleError
 from rankwise.sources.mix import Mix
 from rankwise.sources.pieces import Pieces
+from rankwise.sources.shards import Shards
+from rankwise.sources.streams.exchange import StreamError
 from rankwise.state.position import PositionError, StepInfo
 from rankwise.training.budget import find_max_tokens
 from rankwise.training.packing_check import check_packing
@@ -23,6 +27,7 @@ from rankwise.watchdog.watchdog import Watchdog
 
 __all__ = [
     "BadExampleError",
+    "BucketChainLoader",
     "BucketLoader",
     "Buckets",
     "DistributedBucketSampler",
@@ -33,7 +38,10 @@ __all__ = [
     "Pieces",
     "PositionError",
     "Preemption",
+    "Shards",
     "StepInfo",
+    "StreamBucketLoader",
+    "StreamError",
     "Watchdog",
     "check_packing",
     "compute_lengths",

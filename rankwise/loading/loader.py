@@ -63,6 +63,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
         self.is_trained_on = False
         self.loop_accumulates = False  # whether the loop has shown that it follows our optimizer steps
         self._resumed_epoch = 0
+        self._states_loaded = 0
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         return self.loop.batches()
@@ -135,7 +136,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
         return self.state_at(self.tracker.trained)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass go on from a saved position, on any number of ranks.
+        """Makes the next pass go on from a saved position, on any number of ranks. It ends any pass in progress.
 
         Raises:
             PositionError: If the state is damaged, or the data has changed within its epoch.
@@ -153,6 +154,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
             self.sizing.resume(saved.step_size)
             self.divisors.load(saved.divisors)
         self._resumed_epoch = position.epoch
+        self._states_loaded += 1
         self.move_to(position)
 
     # The rest is for the adapters.
@@ -208,9 +210,13 @@ class Loader(DataLoader[Any], Generic[Batch]):
         if not evaluation:
             self.sizing.announce(context.replicas, accumulation)
         position = replace(position, batches=self.batches_before(position), accumulation=accumulation)
+        states_loaded = self._states_loaded
         with closing(self.source.read(position, context)) as batches:
             usable = self._usable(batches, position, context)
-            yield from self._with_opening_step(self._numbered(usable, position), evaluation=evaluation)
+            for step, batch in self._with_opening_step(self._numbered(usable, position), evaluation=evaluation):
+                yield step, batch
+                if self._states_loaded != states_loaded:
+                    return
 
     def check_loop_accumulates(self, step: StepInfo | None) -> None:
         """Call as an optimizer steps. It raises if the loop is cutting one of our optimizer steps in two."""

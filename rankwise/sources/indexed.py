@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, StackDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset
 
 from rankwise.lengths.digest import digest
 from rankwise.planning import Planner, PlanOptions, as_lengths
@@ -21,7 +21,7 @@ from rankwise.sources.mix import Mix
 from rankwise.sources.mixed.planner import WorstBatches
 from rankwise.sources.mixed.repeats import AnyPlanner, planner_for
 from rankwise.sources.planned import PlannedRows, ScheduleProgress, continue_schedule, saved_bits
-from rankwise.sources.workers import set_dataset_epoch
+from rankwise.sources.workers import WorkerPool, set_dataset_epoch
 from rankwise.state.position import Position, StepInfo
 
 _MOST_SPARES = 256
@@ -72,10 +72,7 @@ class IndexedSource(Source):
         check_one_length_each(dataset, self.examples)
         self._planners: dict[Any, AnyPlanner] = {}
         self._resumed: tuple[Any, PlannedRows, int] | None = None
-        self._idle_workers: tuple[DataLoader[Any], _Requests] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_idle_workers": None}
+        self._workers = WorkerPool()
 
     def data(self, context: ReadContext) -> dict[str, Any]:
         return self._data
@@ -99,7 +96,7 @@ class IndexedSource(Source):
             saved_bits(position.saved(), items=len(self.lengths if examples is None else examples))
 
     def close(self) -> None:
-        self._idle_workers = None
+        self._workers.close()
 
     def read(self, position: Position, context: ReadContext) -> Batches:
         schedule, first_row = self._locate(position, context)
@@ -218,35 +215,10 @@ class IndexedSource(Source):
         return self._resumed[1:]
 
     def _load(self, requests: Iterator[BatchRequest], context: ReadContext, seed_key: Sequence[int]) -> Iterator[Any]:
-        if not context.workers.num_workers and not context.workers.pin_memory:
-            # A DataLoader would only add its own time to each step.
-            maker = self.batch_maker(context.collate_fn, skip=context.skips_bad_examples)
-            yield from (maker[request] for request in requests)
-            return
-        # A pass takes the idle workers for itself, so that one inside another, as in validation, gets its own.
-        idle, self._idle_workers = self._idle_workers, None
-        if idle is None:
-            sampler = _Requests()
-            maker = self.batch_maker(context.collate_fn, skip=context.skips_bad_examples)
-            idle = context.workers.data_loader(maker, seed_key=seed_key, sampler=sampler), sampler
-        workers, sampler = idle
-        sampler.current = requests
-        try:
-            yield from workers
-        finally:
-            if context.workers.persistent_workers:
-                self._idle_workers = idle
+        make_maker = partial(self.batch_maker, context.collate_fn, skip=context.skips_bad_examples)
+        return self._workers.answer(requests, make_maker, context.workers, seed_key)
 
 
 def _has_done_bitmap(position: Position) -> bool:
     """An epoch's start has none, though it may have what a mix left there before the data was changed."""
     return position.progress is not None and (position.batches > 0 or "mix" not in position.saved())
-
-
-class _Requests:
-    """The DataLoader's sampler. With persistent workers it outlives each pass."""
-
-    current: Iterator[BatchRequest]
-
-    def __iter__(self) -> Iterator[BatchRequest]:
-        return self.current

@@ -1,7 +1,7 @@
 """DataLoader workers, and what runs in them."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,6 +39,51 @@ class WorkerOptions:
         )
 
 
+class WorkerPool:
+    """Answers requests in order, in workers that outlive a pass if the options ask for that."""
+
+    def __init__(self) -> None:
+        self._idle: tuple[DataLoader[Any], _Requests] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_idle": None}
+
+    def answer(
+        self, requests: Iterator[Any], make_server: Callable[[], Any], options: WorkerOptions, seed_key: Sequence[int]
+    ) -> Generator[Any, None, None]:
+        """Gives `server[request]` for each request. Workers are asked ahead."""
+        if not options.num_workers and not options.pin_memory:
+            # A DataLoader would only add its own time to each step.
+            server = make_server()
+            yield from (server[request] for request in requests)
+            return
+        # A pass takes the idle workers for itself, so that one inside another, as in validation, gets its own.
+        idle, self._idle = self._idle, None
+        if idle is None:
+            sampler = _Requests()
+            idle = options.data_loader(make_server(), seed_key=seed_key, sampler=sampler), sampler
+        workers, sampler = idle
+        sampler.current = requests
+        try:
+            yield from workers
+        finally:
+            if options.persistent_workers:
+                self._idle = idle
+
+    def close(self) -> None:
+        """Ends the idle workers."""
+        self._idle = None
+
+
+class _Requests:
+    """The DataLoader's sampler. With persistent workers it outlives each pass."""
+
+    current: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.current
+
+
 def _unchanged(item: Any) -> Any:
     return item
 
@@ -63,8 +108,12 @@ class Examples(list[Any]):
 
 def seed_worker(*key: int) -> None:
     """Seeds a worker for one piece of work, so that resuming or reusing workers changes no augmentation."""
-    if get_worker_info() is None:
-        return  # the main process's random streams are the user's
+    if get_worker_info() is not None:  # the main process's random streams are the user's
+        seed_random_streams(*key)
+
+
+def seed_random_streams(*key: int) -> None:
+    """Seeds Python's, NumPy's and torch's streams in this process. `key` begins with (seed, rank, epoch)."""
     python_seed, numpy_seed, torch_seed = worker_seeds(*key)
     random.seed(python_seed)
     np.random.seed(numpy_seed)

@@ -15,6 +15,10 @@ def measure(item):
     return len(item["tokens"])
 
 
+def ids_only(examples):
+    return {"id": [item["id"] for item in examples]}
+
+
 class Stream(torch.utils.data.IterableDataset):
     """With `counts`, rank r has that many examples of its own, split among its workers."""
 

@@ -14,7 +14,7 @@ from datasets.distributed import split_dataset_by_node
 
 from rankwise import BucketChainLoader, PositionError, StreamBucketLoader, StreamError
 from tests.ranks import run_ranks
-from tests.streams.sources import Stateful, Stream, length_of, measure, stream_loader, take
+from tests.streams.sources import Stateful, Stream, ids_only, length_of, measure, stream_loader, take
 from tests.toy import Sequences, collate, ids_in
 
 LENGTHS = np.array([length_of(index) for index in range(200)])
@@ -25,7 +25,7 @@ SOURCES = {
     "uneven shards, with state": lambda: Stateful(counts=[150, 0, 50]),
     "indexed": lambda: Sequences(LENGTHS),
 }
-OPTIONS = [{}, {"order": "per_rank"}, {"order": "fixed", "packed": True}, {"num_workers": 2}]
+OPTIONS = [{}, {"order": "per_rank"}, {"order": "fixed", "packed": True, "collate_fn": ids_only}, {"num_workers": 2}]
 
 
 def saved(loader):

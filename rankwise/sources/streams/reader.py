@@ -1,188 +1,302 @@
-"""Reads a stream in chunks, in a worker or in the main process, and can pick it up again."""
+"""Reads and measures lanes in chunks, in a worker or in the main process."""
 
-import copy
-import io
-import math
-import pickle
+import inspect
+import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
-from rankwise.distributed.membership import Share
-from rankwise.loading.workers import StandIn, seed_worker
 from rankwise.planning import PlanOptions, as_lengths
-from rankwise.planning.arrays import Floats, Ints
 from rankwise.planning.planner import check_lengths
-from rankwise.planning.seeds import shared_stream
-from rankwise.progress import Bar, speaks
+from rankwise.progress import Bar, is_rank_zero
+from rankwise.sources.streams.contents import describe, pack
+from rankwise.sources.streams.cursors import Item, LaneSpec
+from rankwise.sources.streams.datasets import Opened, Stream
+from rankwise.sources.workers import DatasetProxy, seed_random_streams
+from rankwise.state.position import BadExample
+from rankwise.state.randomness import random_state, set_random_state
 
-_NUMPY_TYPES = (
-    torch.int64,
-    torch.float32,
-    torch.int32,
-    torch.float16,
-    torch.int16,
-    torch.int8,
-    torch.uint8,
-    torch.bool,
-)
-
-
-class Cursor(NamedTuple):
-    """How far one worker has read, and the dataset's own state there if it has one."""
-
-    read: int = 0
-    ended: bool = False
-    state: Any = None
-
-
-class Chunk(NamedTuple):
-    worker: int
-    examples: list[Any] | bytes
-    lengths: Floats
-    keys: Ints  # sort into dataset order
-    cursor: Cursor
-    error: str | None
+_CPU = torch.device("cpu")
+_SKIP_WORTH_A_BAR = 256  # examples; a dataset's own state is seldom further back
+_MOST_BAD_IN_A_ROW = 10_000  # an iterator that only ever raises would never fill a batch
 
 
 @dataclass(frozen=True)
-class Source:
-    dataset: Any
-    length: Callable[[Any], Any]
-    options: PlanOptions
-    sharded: bool
-    chunk_size: int
-    turns: int  # of the workers, to fill a buffer
-    share: Share
-    epoch: int
+class Measuring:
+    """What is asked of each example."""
 
-    def check(self, lengths: list[Any]) -> Floats:
-        values, options = as_lengths(lengths), self.options
-        check_lengths(values, replace(options, oversize="alone") if options.oversize == "drop" else options)
-        return values
+    length: Callable[[Any], Any]
+    identify: Callable[[Any], Any] | None
+    options: PlanOptions | None
+    skips_bad: bool = False
+
+    def __post_init__(self) -> None:
+        for name, function in (("length", self.length), ("identify", self.identify or self.length)):
+            if not callable(function):
+                raise TypeError(f"{name}={function!r:.60} is not a function. Give one that takes an example.")
+
+    def of_batches(self) -> "Measuring":
+        """The same for items that are lists of examples."""
+        identify = None if self.identify is None else partial(_for_each, self.identify)
+        return replace(self, length=partial(_total_length, self.length), identify=identify)
+
+
+def _for_each(function: Callable[[Any], Any], batch: list[Any]) -> list[Any]:
+    return [function(example) for example in batch]
+
+
+def _total_length(length: Callable[[Any], Any], batch: list[Any]) -> float:
+    return float(as_lengths(_for_each(length, batch)).sum())
+
+
+class Chunk(NamedTuple):
+    """Some consecutive examples of a lane."""
+
+    lane: int
+    items: list[Item]
+    ended: bool
+    opening: Any
+    state: Any  # the dataset's own, after these examples
+    error: str | None = None  # what stopped the lane after these examples
+    repeats_itself: bool = True  # False if the lane did not come back to where a checkpoint left it
+
+
+class ChunkRequest(NamedTuple):
+    """Asks for a lane's next chunk."""
+
+    lane: int
+    spec: LaneSpec | None  # given the first time
+    first_live_lane: int  # those with a lower number belong to a pass that is over
+
+
+class ChunkServer(DatasetProxy):
+    """A dataset whose index is a `ChunkRequest`, and whose item is a `Chunk`."""
+
+    def __init__(self, dataset: Any, streams: Sequence[Stream], measuring: Measuring) -> None:
+        super().__init__(dataset, _streams=streams, _measuring=measuring, _readers={}, _shows_bar=is_rank_zero())
+
+    def __getitem__(self, request: ChunkRequest | None) -> Chunk | None:
+        if request is None:
+            return None
+        readers: dict[int, _LaneReader] = self._readers
+        if request.spec is not None:
+            for lane in [lane for lane in readers if lane < request.first_live_lane]:
+                del readers[lane]
+            stream = self._streams[request.spec.stream]
+            readers[request.lane] = _LaneReader(request.lane, request.spec, stream, self._measuring, self._shows_bar)
+        if request.lane not in readers:
+            return None  # it was asked ahead, and has ended
+        chunk = readers[request.lane].next_chunk()
+        if chunk.ended:
+            del readers[request.lane]
+        return chunk
+
+
+class _UnreadableError(Exception):
+    """An example that stops its lane. The message is ready for the user."""
+
+
+class _LaneReader:
+    def __init__(self, number: int, lane: LaneSpec, stream: Stream, measuring: Measuring, shows_bar: bool) -> None:
+        self._number = number
+        self._lane = lane
+        self._stream = stream
+        self._measuring = measuring
+        self._shows_bar = shows_bar and not lane.worker and lane.cursor.shard is None
+        self._in_worker = get_worker_info() is not None
+        self._is_seeded = self._in_worker or not lane.is_released
+        self._opened: Opened | None = None
+        self._position = lane.cursor.read
+        self._random_state: dict[str, Any] | None = None  # where a chunk ended inside a block
+        self._unconfirmed: str | None = None  # a skipped error, until the iterator shows that it outlived it
+        self._latest_bad = -1
+        self._bad_in_a_row = 0
+
+    def next_chunk(self) -> Chunk:
+        items: list[Item] = []
+        ended, state, error = True, None, None
+        try:
+            with self._own_random_streams(), self._stream.surroundings():
+                if self._opened is None and not self._open():
+                    return Chunk(self._number, [], ended=True, opening=self._opening, state=None, repeats_itself=False)
+                assert self._opened is not None
+                ended = self._read_into(items)
+                state = self._opened.state()
+        except _UnreadableError as unreadable:
+            ended, error = True, str(unreadable)
+        except Exception:
+            ended, error = True, self._failure()
+        items, length_error = self._with_checked_lengths(items)
+        error = length_error or error
+        return Chunk(self._number, items, ended or error is not None, self._opening, state, error)
 
     @property
-    def in_common(self) -> bool:
-        """Whether every rank reads the same examples."""
-        return not self.sharded and not is_indexed(self.dataset)
+    def _opening(self) -> Any:
+        return None if self._opened is None else self._opened.opening
 
-
-def is_indexed(dataset: Any) -> bool:
-    return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
-
-
-def is_stateful(dataset: Any) -> bool:
-    return hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict") and not is_indexed(dataset)
-
-
-class _Packer(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """Sends a tensor's own elements, not all that it is a view of; through numpy is several times quicker."""
-        if type(value) is not torch.Tensor or value.layout != torch.strided or not value.is_cpu:
-            return NotImplemented
-        if value.dtype in _NUMPY_TYPES and not value.requires_grad:
-            return torch.from_numpy, (value.numpy(force=True),)
-        return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-
-
-def pack(value: Any) -> bytes:
-    """Sent as they are, a buffer's tensors would each hold a file descriptor open."""
-    with io.BytesIO() as file:
-        _Packer(file, pickle.HIGHEST_PROTOCOL).dump(value)
-        return file.getvalue()
-
-
-class ChunkReader(StandIn, IterableDataset[Chunk]):
-    """Each worker goes on from its cursor, and ends with a chunk that says so or holds an error."""
-
-    def __init__(self, source: Source, cursors: list[Cursor]) -> None:
-        super().__init__(source.dataset, _source=source, _cursors=cursors, _speaks=speaks())
-
-    def __iter__(self) -> Iterator[Chunk]:
-        source, info = self._source, get_worker_info()
-        worker = info.id if info else 0
-        read, ended, state = self._cursors[worker]
-        stream: Iterator[Any] | None = None
-        while not ended:
-            examples, lengths, error = [], [], None
-            try:
-                stream = stream or self._open(worker, read, state)
-                self._seed(worker, read)
-                for example in islice(stream, source.chunk_size):
-                    lengths.append(source.length(example))
-                    examples.append(example)
-                state = copy.deepcopy(self._dataset.state_dict()) if is_stateful(self._dataset) else None
-            except Exception:
-                error = f"Reading or measuring {self._name(worker, read + len(examples))} failed:\n"
-                error += traceback.format_exc()
-            checked, error = (np.zeros(0), error) if error else self._checked(lengths, worker, read)
-            keys = self._keys(worker, read, len(checked))
-            read, ended = read + len(examples), len(examples) < source.chunk_size or error is not None
-            yield Chunk(worker, pack(examples) if info else examples, checked, keys, Cursor(read, ended, state), error)
-
-    def _seed(self, worker: int, read: int) -> None:
-        share = self._source.share
-        seed_worker(share.seed, 0 if self._source.in_common else share.rank, self._source.epoch, worker, read)
-
-    def _open(self, worker: int, read: int, state: Any) -> Iterator[Any]:
-        if is_indexed(self._dataset):
-            return (self._dataset[index] for index in self._indices(worker, read))
-        self._seed(worker, 0)
-        if state is not None:
-            self._dataset.load_state_dict(copy.deepcopy(state))
-            return iter(self._dataset)
-        stream, size = iter(self._dataset), self._source.chunk_size
-        if read:
-            with Bar(
-                "Skipping to the saved position",
-                read,
-                step_name="examples",
-                shown=self._speaks and not worker,
-            ) as bar:
-                for first in range(0, read, size):
-                    self._seed(worker, first)
-                    bar.update(steps=sum(1 for _ in islice(stream, size)))
-        return stream
-
-    def _indices(self, worker: int, read: int) -> Iterator[int]:
-        """A random stride through the dataset visits each index once, with no table of them."""
-        source, count, workers = self._source, len(self._dataset), len(self._cursors)
-        stride, start = 1, 0
-        if source.options.shuffle and count > 1:
-            rng = shared_stream(source.share.seed, source.epoch)
-            stride, start = rng.integers(1, count, size=2).tolist()
-            while math.gcd(stride, count) != 1:
-                stride += 1
-        replicas, rank = (1, 0) if source.sharded else source.share[:2]
-        places = range(rank + replicas * (worker + workers * read), count, replicas * workers)
-        return ((start + stride * place) % count for place in places)
-
-    def _keys(self, worker: int, read: int, count: int) -> Ints:
-        owner = self._source.share.rank << 48 if self._source.sharded else 0
-        if is_indexed(self._dataset):
-            return owner + np.fromiter(islice(self._indices(worker, read), count), dtype=np.int64)
-        return owner + (worker << 40) + np.arange(read, read + count)
-
-    def _name(self, worker: int, read: int) -> str:
-        if is_indexed(self._dataset):
-            return f"the example at index {next(self._indices(worker, read), None)}"
-        return f"the example at position {read} of " + (f"worker {worker}" if len(self._cursors) > 1 else "the stream")
-
-    def _checked(self, lengths: list[Any], worker: int, read: int) -> tuple[Floats, str | None]:
+    @contextmanager
+    def _own_random_streams(self) -> Iterator[None]:
+        """A lane's shuffling and augmentation repeat on a resume, and take nothing from the user's random streams."""
+        if not self._is_seeded:
+            yield
+            return
+        users = None if self._in_worker else random_state(_CPU)
+        if self._random_state is not None:
+            set_random_state(self._random_state, _CPU)
         try:
-            return self._source.check(lengths) if lengths else np.zeros(0), None
-        except ValueError as error:
-            problem = f"The lengths from {self._name(worker, read)} on cannot be used. {error}"
-        for place, length in enumerate(lengths):
+            yield
+        finally:
+            self._random_state = random_state(_CPU) if self._position % self._lane.block else None
+            if users is not None:
+                set_random_state(users, _CPU)
+
+    def _seed(self, position: int) -> None:
+        if self._is_seeded and position % self._lane.block == 0:
+            seed_random_streams(*self._lane.seed_key(position))
+
+    def _open(self) -> bool:
+        """Goes to the lane's cursor, and says whether the example before it is the one that was there."""
+        cursor, block = self._lane.cursor, self._lane.block
+        self._seed(0)
+        opened = self._opened = self._stream.open(self._lane)
+        self._position = opened.position
+        distance = cursor.read - self._position
+        if not distance:
+            return True
+        shown = self._shows_bar and distance >= _SKIP_WORTH_A_BAR
+        last: list[Any] = []
+        with Bar("Skipping to the saved position", distance, step_name="examples", shown=shown) as bar:
+            while self._position < cursor.read:
+                self._seed(self._position)
+                count = min(block - self._position % block, cursor.read - self._position)
+                for _ in range(count):
+                    try:
+                        last = [next(opened.examples)]
+                    except StopIteration:
+                        return False
+                    except Exception:
+                        if not self._measuring.skips_bad:
+                            raise
+                        last = []
+                    self._position += 1
+                bar.update(steps=count)
+        return cursor.last is None or not last or self._describe(last[0])[0] == cursor.last
+
+    def _read_into(self, items: list[Item]) -> bool:
+        """Reads to the end of the block or of the chunk's bytes, and says whether the lane has ended."""
+        assert self._opened is not None
+        lane, size = self._lane, 0
+        self._seed(self._position)
+        for _ in range(lane.block - self._position % lane.block):
             try:
-                self._source.check([length])
-            except ValueError as error:
-                reason = str(error).replace("lengths[0]", "its length").replace("1 of 1 examples are", "It is")
-                return np.zeros(0), f"{self._name(worker, read + place).capitalize()} cannot be batched: {reason}"
-        return np.zeros(0), problem
+                example = next(self._opened.examples)
+            except StopIteration:
+                if self._unconfirmed is not None:
+                    raise _UnreadableError(self._unconfirmed) from None
+                return True
+            except Exception:
+                self._note_failed_iterator()
+                item = self._failed_item()
+            else:
+                self._unconfirmed = None
+                item = self._measured(example)
+            items.append(item)
+            self._position += 1
+            size += item.size
+            if size >= lane.chunk_bytes:
+                break
+        return False
+
+    def _note_failed_iterator(self) -> None:
+        """A generator is dead once it has raised, and would seem merely to have ended."""
+        assert self._opened is not None
+        frames = [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])]
+        # Where the error came straight from the function of a `map`, what is being mapped over is unharmed.
+        is_unharmed = isinstance(self._opened.iterator, map) and not any(
+            frame.f_code.co_flags & inspect.CO_GENERATOR for frame in frames
+        )
+        if not is_unharmed:
+            self._unconfirmed = (
+                f"{self._failure()}It cannot be skipped, as the iterator ended with it and all later examples would be "
+                "lost. Decode with map(decode, ...) or in collate_fn, not inside a generator."
+            )
+
+    def _measured(self, example: Any) -> Item:
+        try:
+            length = self._measuring.length(example)
+            fingerprint, size = self._describe(example)
+        except Exception:
+            return self._failed_item()
+        key = self._stream.key(self._lane, self._position)
+        held = pack(example) if self._in_worker else example
+        return Item(held, length, fingerprint, size, key, self._position, self._stream.examples_in(example))
+
+    def _describe(self, example: Any) -> tuple[int, int]:
+        fingerprint, size = describe(example)
+        if self._measuring.identify is not None:
+            fingerprint, _ = describe(self._measuring.identify(example))
+        return fingerprint, size
+
+    def _failed_item(self) -> Item:
+        """Stands for the example whose error is being handled."""
+        reason = "".join(traceback.format_exception_only(sys.exception())).strip()
+        return self._bad_item(self._position, reason, message=self._failure())
+
+    def _bad_item(self, position: int, reason: str, *, message: str) -> Item:
+        self._bad_in_a_row = self._bad_in_a_row + 1 if position == self._latest_bad + 1 else 1
+        self._latest_bad = position
+        if not self._measuring.skips_bad:
+            raise _UnreadableError(message)
+        if self._bad_in_a_row > _MOST_BAD_IN_A_ROW:
+            raise _UnreadableError(f"More than {_MOST_BAD_IN_A_ROW} examples in a row could not be read. {message}")
+        problem = BadExample(self._stream.unique_name(self._lane, position), reason)
+        return Item(None, None, 0, 0, None, position, examples=0, problem=problem)
+
+    def _failure(self) -> str:
+        name = self._stream.name(self._lane, self._position)
+        return f"Reading or measuring {name} failed:\n{traceback.format_exc()}"
+
+    def _with_checked_lengths(self, items: list[Item]) -> tuple[list[Item], str | None]:
+        """The items with their lengths as plain floats, up to the first one that stops the lane, and its error."""
+        if all(item.examples for item in items):
+            try:
+                lengths = self._checked([item.length for item in items]).tolist() if items else []
+                return [item._replace(length=length) for item, length in zip(items, lengths, strict=True)], None
+            except ValueError:
+                pass  # one at a time shows which it is
+        checked: list[Item] = []
+        for item in items:
+            try:
+                checked.append(self._with_checked_length(item) if item.examples else item)
+            except _UnreadableError as unreadable:
+                return checked, str(unreadable)
+        return checked, None
+
+    def _with_checked_length(self, item: Item) -> Item:
+        def problem(error: ValueError) -> str:
+            reason = str(error).replace("lengths[0]", "its length").replace("1 of 1 examples are", "It is")
+            name = self._stream.name(self._lane, item.position)
+            return f"{name[0].upper()}{name[1:]} cannot be batched: {reason}"
+
+        try:
+            as_lengths([item.length])
+        except ValueError as error:
+            return self._bad_item(item.position, f"its length is {item.length!r:.60}", message=problem(error))
+        try:
+            return item._replace(length=self._checked([item.length]).tolist()[0])
+        except ValueError as error:  # the options are at fault and not the example, so it is never skipped
+            raise _UnreadableError(problem(error)) from None
+
+    def _checked(self, lengths: list[Any]) -> np.ndarray:
+        values, options = as_lengths(lengths), self._measuring.options
+        if options is not None:
+            # Unlike a dataset, a chunk may well hold nothing but examples to drop.
+            check_lengths(values, replace(options, oversize="alone") if options.oversize == "drop" else options)
+        return values

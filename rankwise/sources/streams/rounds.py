@@ -1,151 +1,112 @@
-"""Plans one round: the steps that empty every rank's buffer."""
+"""A round is the steps that empty every rank's buffer. This holds what is planned for one."""
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from rankwise.distributed.membership import Share
-from rankwise.loading.schedule import PlannedSteps
-from rankwise.loading.streams.buffer import Report
-from rankwise.planning import EpochPlan, Planner, PlanOptions, measure
-from rankwise.planning.arrays import Bools, Floats, ascending
-from rankwise.planning.cost import over_budget, side_costs
-from rankwise.planning.ordering import cost_tiers
-from rankwise.planning.seeds import rank_stream, shared_stream
+from rankwise.planning.arrays import Bools, Floats, Ints
+from rankwise.planning.cost import both_sides
 
-
-class Batch(NamedTuple):
-    places: list[int]  # in this rank's buffer; none for a filler that needs the spare example
-    filler: bool
+UNPLANNED = -1
 
 
 @dataclass(frozen=True)
 class Round:
-    number: int
-    epoch: int
-    reports: list[Report]  # one for each dataloader rank, or one for all where they read the same
-    share: Share
-    options: PlanOptions
+    """All ranks' buffers, one after another. Where the ranks read the same data there is only one."""
 
-    @property
-    def key(self) -> int:
-        """Stands for the epoch in the planner's seeds."""
-        return self.epoch << 32 | self.number
+    lengths: Floats
+    examples: Ints  # in each item: none if it is bad or trained already, and many if it is a ready batch
+    starts: Ints  # where each rank's buffer begins, and where the last ends
+    key: int  # stands for the epoch in the planner's seeds
+    is_last: bool
 
+    def left_out(self, skipped: Bools | None) -> Bools:
+        """The items that must not be planned."""
+        return (self.examples == 0) if skipped is None else (self.examples == 0) | skipped
 
-def planner_for(lengths: Floats, options: PlanOptions, replicas: int, done: Bools | None) -> Planner:
-    """Unlike a dataset, a buffer may hold nothing, or nothing but examples to drop."""
-    if options.oversize == "drop" and len(lengths):
-        done = over_budget(lengths, options) | (False if done is None else done)
-        options = replace(options, oversize="alone")
-    return Planner(lengths, options, replicas, done, mix=False)  # a stream brings its own new batch-mates
+    def part_of(self, holder: int) -> slice:
+        return slice(int(self.starts[holder]), int(self.starts[holder + 1]))
 
 
-def fewest_batches(lengths: Floats, options: PlanOptions, done: Bools | None = None) -> int:
-    return planner_for(lengths, options, 1, done).steps
+@dataclass(frozen=True)
+class Dealing:
+    """Who takes which item when. A row is one batch for each rank, and a rank with no items there has a filler."""
+
+    row_of: Ints  # for each item, or UNPLANNED
+    rank_of: Ints
+    rows: int
+    own: list[list[int]]  # this rank's items in each row, in their order within the batch
+
+    @classmethod
+    def from_cells(cls, cell_of: Ints, rows: int, replicas: int, rank: int) -> "Dealing":
+        """`cell_of` is each item's row * replicas + rank, or UNPLANNED."""
+        row_of, rank_of = np.divmod(cell_of, replicas)  # UNPLANNED stays so as a row
+        own: list[list[int]] = [[] for _ in range(rows)]
+        for item in np.flatnonzero((rank_of == rank) & (row_of != UNPLANNED)).tolist():
+            own[row_of[item]].append(item)
+        return cls(row_of, rank_of, rows, own)
 
 
-class CommonRound(PlannedSteps):
-    """Every rank holds the same buffer, and takes its share of one plan."""
+class RoundSchedule:
+    """A round's dealing, as a checkpoint and a step's info need it. It is alike on all ranks but for `dealing.own`."""
 
-    def __init__(self, round: Round, skipped: Bools | None) -> None:
-        lengths = round.reports[0].lengths
-        super().__init__(self._planned(round, skipped), lengths, len(lengths), round.options.packed, skipped)
+    def __init__(
+        self, round: Round, dealing: Dealing, skipped: Bools | None, *, replicas: int, accumulation: int, padded: bool
+    ) -> None:
         self.round = round
-
-    def _planned(self, round: Round, skipped: Bools | None) -> EpochPlan:
-        planner = planner_for(round.reports[0].lengths, round.options, round.share.replicas, skipped)
-        return planner.plan(round.share.seed, round.key)
-
-    def own_batches(self) -> list[Batch]:
-        rank = self.round.share.rank
-        fillers = (self.plan.batch_ids(rank) < self.plan.fillers).tolist()
-        return [Batch(*pair) for pair in zip(self.plan.batches(rank), fillers, strict=True)]
-
-
-class SeparateRound:
-    """Each rank cuts its own buffer into as many batches as the fullest needs, and like batches meet."""
-
-    def __init__(self, round: Round, skipped: Bools | None) -> None:
-        self.round, self.skipped = round, skipped
-        reports = round.reports
-        self._starts = np.cumsum([0, *(len(report.lengths) for report in reports)])
-        self._open = [
-            np.ones(len(report.lengths), dtype=bool)
-            if skipped is None
-            else ~skipped[start : start + len(report.lengths)]
-            for report, start in zip(reports, self._starts, strict=False)
-        ]
-        if round.options.oversize == "drop":
-            for report, still_open in zip(reports, self._open, strict=True):
-                still_open &= ~over_budget(report.lengths, round.options) if len(still_open) else True
-        self._counts = np.array([np.count_nonzero(still_open) for still_open in self._open])
-        self._steps = max(map(self._needed, range(len(reports))))
-        rng = shared_stream(round.share.seed, round.key) if round.options.shuffle else shared_stream(0, 0)
-        self._order = np.arange(self._steps) if round.options.order == "fixed" else rng.permutation(self._steps)
-        self._batches: dict[int, list[Batch]] = {}
-        self._usage: tuple[float, float] | None = None
+        self.dealing = dealing
+        self.skipped = skipped
+        self.accumulation = accumulation
+        self._replicas = replicas
+        self._is_padded = padded
+        self._left_out = round.left_out(skipped)
+        # As an unsigned number UNPLANNED is after every row.
+        self._rows_unsigned = dealing.row_of.astype(np.uint16 if dealing.rows < 2**16 - 1 else np.uint32)
 
     def __len__(self) -> int:
-        return self._steps
+        return self.dealing.rows
 
-    def fillers_at(self, step: int) -> int:
-        return int(np.count_nonzero(self._counts < self._steps - self._order[step]))
+    def done_before(self, row: int) -> Bools:
+        return (self._rows_unsigned < min(row, len(self))) | self._left_out
 
-    def own_batches(self) -> list[Batch]:
-        return self._batches_of(self.round.share.rank)
+    @cached_property
+    def planned(self) -> Ints:
+        """The items that are in some batch."""
+        return np.flatnonzero(self.dealing.row_of != UNPLANNED)
 
-    def done_before(self, step: int) -> Bools:
-        done = np.zeros(self._starts[-1], dtype=bool) if self.skipped is None else self.skipped.copy()
-        for rank, start in enumerate(self._starts[:-1]):
-            for batch in self._batches_of(rank)[:step]:
-                if not batch.filler:
-                    done[start + np.array(batch.places)] = True
-        return done
+    @cached_property
+    def sizes(self) -> Ints:
+        """The items in each batch, shaped (rows, ranks)."""
+        return self._by_batch(None).astype(np.int64)
 
-    def usage(self, step: int) -> tuple[float, float]:
-        """The round's mean, with this rank's padding standing for all: planning every rank would hold it up."""
-        if self._usage is None:
-            reports, rank = self.round.reports, self.round.share.rank
-            real = sum(report.lengths[mask].sum() for report, mask in zip(reports, self._open, strict=True))
-            own = [batch.places for batch in self.own_batches() if not batch.filler]
-            usage = self._measure(reports[rank].lengths, own) if own else None
-            ratio = usage.padded.sum() / usage.real.sum() if usage and usage.real.any() else 1
-            self._usage = float(real / self._steps), float(real * ratio / self._steps)
-        return self._usage
+    @cached_property
+    def real(self) -> Floats:
+        """The summed length of each batch, shaped (rows, ranks)."""
+        return self._by_batch(both_sides(self.round.lengths)[self.planned])
 
-    def _needed(self, rank: int) -> int:
-        report = self.round.reports[rank]
-        if self.skipped is None:
-            return report.fewest_batches
-        return fewest_batches(report.lengths, self.round.options, ~self._open[rank])
+    @cached_property
+    def padded(self) -> Floats:
+        """The padded length of each row, over all ranks."""
+        if not self._is_padded:
+            return self.real.sum(axis=1)
+        sides = self.round.lengths[self.planned].reshape(len(self.planned), -1).T
+        longest = np.zeros((len(sides), self.sizes.size))
+        for side, lengths in zip(longest, sides, strict=True):
+            np.maximum.at(side, self._cells, lengths)
+        return (self.sizes * longest.sum(axis=0).reshape(self.sizes.shape)).sum(axis=1)
 
-    def _batches_of(self, rank: int) -> list[Batch]:
-        if rank not in self._batches:
-            real = self._cut(rank) if self._counts[rank] else []
-            filler = Batch(real[0][:1] if real else [], True)
-            ranked = [filler] * (self._steps - len(real)) + [Batch(places, False) for places in real]
-            self._batches[rank] = [ranked[place] for place in self._order]
-        return self._batches[rank]
+    @cached_property
+    def mean_step(self) -> tuple[float, float]:
+        """The examples and the real length of a mean optimizer step, over all ranks."""
+        steps = max(1, len(self) / self.accumulation)
+        length = both_sides(self.round.lengths)[self.planned].sum()
+        return float(self.round.examples[self.planned].sum() / steps), float(length / steps)
 
-    def _cut(self, rank: int) -> list[list[int]]:
-        """A rank's batches, in the order by which they are matched with other ranks'."""
-        round, lengths, done = self.round, self.round.reports[rank].lengths, ~self._open[rank]
-        # The batches are planned as if for the ranks of one step, which cuts them to one cost.
-        options = replace(round.options, order="per_rank")
-        planner = planner_for(lengths, options, self._steps, done)
-        if planner.steps > 1:  # packing is a search, which can miss with more bins what it found with fewer
-            planner = planner_for(lengths, options, 1, done)
-        plan = planner.plan(round.share.seed, round.key)
-        batches = [plan.batch(batch_id).tolist() for batch_id in range(plan.fillers, plan.rows.size)]
-        usage = self._measure(side_costs(lengths, round.options), batches)
-        key = usage.padded if round.options.packed else usage.padded / usage.sizes
-        if round.options.order == "per_rank":
-            key = cost_tiers(usage.padded)
-            key = key - key.min() + rank_stream(round.share.seed, rank, round.key).random(len(key)) / 2
-        return [batches[place] for place in ascending(key)]
+    @cached_property
+    def _cells(self) -> Ints:
+        return self.dealing.row_of[self.planned].astype(np.int64) * self._replicas + self.dealing.rank_of[self.planned]
 
-    def _measure(self, lengths: Floats, batches: list[list[int]]) -> Any:
-        bounds = np.cumsum([0, *map(len, batches)])
-        return measure(lengths, np.concatenate(batches), bounds, np.arange(len(batches)), self.round.options.packed)
+    def _by_batch(self, values: Floats | None) -> Floats:
+        totals = np.bincount(self._cells, values, minlength=len(self) * self._replicas)
+        return totals.astype(np.float64).reshape(len(self), self._replicas)

@@ -1,0 +1,84 @@
+"""What the stream loader knows of other libraries' datasets. It imports none of them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data._utils import worker as torch_worker
+
+LOCATION_FIELDS = frozenset({"__url__", "__local_path__"})  # where webdataset found an example
+
+
+def is_indexed(dataset: Any) -> bool:
+    """Whether the dataset is known to give any example by index at once.
+
+    `__getitem__` and `__len__` do not show that. A lazy Lhotse CutSet has both, and answers by reading from its
+    start in a new order. Iterating is right for anything that can be iterated, so that is the answer in doubt.
+    """
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        return False
+    if _comes_from("lhotse", dataset):
+        return getattr(dataset, "is_lazy", True) is False
+    if _comes_from("datasets", dataset):
+        return True  # its streams are IterableDatasets
+    return isinstance(dataset, (Dataset, Sequence, np.ndarray, torch.Tensor)) or not hasattr(dataset, "__iter__")
+
+
+def is_stateful(value: Any) -> bool:
+    """Whether a dataset or an iterator follows torchdata's protocol."""
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def forget_loaded_state(dataset: Any) -> bool:
+    """Makes a Hugging Face stream start from its beginning, and says whether the dataset is one.
+
+    Such a stream keeps a loaded state for all later passes of that epoch, and has no other state to rewind.
+    """
+    if not _comes_from("datasets", dataset):
+        return False
+    dataset.load_state_dict({})
+    return True
+
+
+def set_pipeline_epoch(dataset: Any, epoch: int) -> None:
+    """Tells webdataset's stages the epoch. They count their own passes, which a new worker or a resume would undo."""
+    for stage in _webdataset_stages(dataset):
+        if isinstance(getattr(stage, "epoch", None), int):
+            first = vars(stage).setdefault("_epoch_as_made", stage.epoch)
+            stage.epoch = first + epoch
+
+
+def draws_with_replacement(dataset: Any) -> bool:
+    """Whether the dataset draws its shards at random, so that ranks and workers are meant to overlap."""
+    return any(type(stage).__name__ == "ResampledShards" for stage in _webdataset_stages(dataset))
+
+
+@contextmanager
+def as_only_worker() -> Iterator[None]:
+    """Hides the other workers from code that reads one shard. webdataset and `datasets` would split it among them."""
+    info = torch_worker.get_worker_info()
+    if info is None:
+        yield
+        return
+    torch_worker._worker_info = replace(info, id=0, num_workers=1)
+    try:
+        if getattr(torch_worker.get_worker_info(), "num_workers", None) != 1:
+            raise RuntimeError("This torch keeps a worker's identity in a new place. Upgrade rankwise.")
+        yield
+    finally:
+        torch_worker._worker_info = info
+
+
+def _webdataset_stages(dataset: Any) -> Iterator[Any]:
+    if _comes_from("webdataset", dataset):
+        yield dataset
+        for stage in (*getattr(dataset, "pipeline", ()), *getattr(dataset, "datasets", ())):
+            yield from _webdataset_stages(stage)
+
+
+def _comes_from(package: str, value: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
