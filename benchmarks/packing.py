@@ -21,7 +21,9 @@ def best_fit(lengths: np.ndarray, budget: int, ranks: int, epoch: int) -> peers.
 
 
 def run(sets: list[LengthSet]) -> None:
-    heading("Packed batches, 8 ranks", "Set", "Budget", "Floor", "Packer", "Steps", "Waste", "Mates again", "Lost")
+    heading(
+        "Packed batches, 8 ranks", "Set", "Budget", "Floor", "Packer", "Steps", "Waste", "Skew", "Mates again", "Lost"
+    )
     for name, lengths, budget in sets:
         if lengths.ndim == 2:
             continue
@@ -36,4 +38,12 @@ def run(sets: list[LengthSet]) -> None:
             job = (
                 (name, f"{budget:,.0f}", math.ceil(lengths.sum() / (8 * budget))) if packer == "rankwise" else ("",) * 3
             )
-            row(*job, packer, found.steps, f"{found.waste:.3%}", f"{found.mates(later)[0]:.1%}", found.lost)
+            row(
+                *job,
+                packer,
+                found.steps,
+                f"{found.waste:.3%}",
+                f"{found.skew:.3f}",
+                f"{found.mates(later)[0]:.1%}",
+                found.lost,
+            )

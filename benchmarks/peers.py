@@ -10,6 +10,8 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from rankwise import DistributedBucketSampler
 from rankwise.planning import mates_again, measure
+from rankwise.planning.cost import both_sides
+from rankwise.planning.measures import skew_of_steps
 
 Shares = list[list[list[int]]]
 LHOTSE_BUCKETS = (15, 30, 50, 100)
@@ -109,6 +111,7 @@ def lhotse(lengths: np.ndarray, budget: float, ranks: int, epoch: int, buckets: 
 @dataclass
 class Outcome:
     waste: float
+    skew: float
     steps: int
     peak: float
     lost: int
@@ -120,17 +123,28 @@ class Outcome:
         return mates_again(self.batch_of, later.batch_of), mates_again(self.step_of, later.step_of)
 
 
-def outcome(lengths: np.ndarray, shares: Shares, packed: bool = False) -> Outcome:
+def outcome(lengths: np.ndarray, shares: Shares, packed: bool = False, accumulation: int = 1) -> Outcome:
     """A rank with no batch at a step waits; a repeated example is real only once."""
-    batches = [(step, batch) for share in shares for step, batch in enumerate(share) if batch]
-    steps, sizes = np.array([step for step, _ in batches]), [len(batch) for _, batch in batches]
-    members = np.concatenate([batch for _, batch in batches])
+    steps = np.array([step for share in shares for step, batch in enumerate(share) if batch])
+    batches = [batch for share in shares for batch in share if batch]
+    sizes = [len(batch) for batch in batches]
+    members = np.concatenate(batches)
+    member_steps = np.repeat(steps, sizes)
+
     padded = measure(lengths, members, np.cumsum([0, *sizes]), np.arange(len(batches)), packed).padded
     costliest = np.zeros(steps.max() + 1)
     np.maximum.at(costliest, steps, padded)
     times = np.bincount(members, minlength=len(lengths))
     batch_of, step_of = np.zeros((2, len(lengths)), dtype=np.int64)
-    batch_of[members], step_of[members] = np.repeat(np.arange(len(batches)), sizes), np.repeat(steps, sizes)
-    waste = 1 - lengths[times > 0].sum() / (len(shares) * costliest.sum())
-    lost, repeated = int((times == 0).sum()), int(np.maximum(times - 1, 0).sum())
-    return Outcome(waste, len(costliest), padded.max(), lost, repeated, batch_of, step_of)
+    batch_of[members] = np.repeat(np.arange(len(batches)), sizes)
+    step_of[members] = member_steps
+    return Outcome(
+        waste=1 - lengths[times > 0].sum() / (len(shares) * costliest.sum()),
+        skew=skew_of_steps(both_sides(lengths)[members], member_steps // accumulation),
+        steps=len(costliest),
+        peak=padded.max(),
+        lost=int((times == 0).sum()),
+        repeated=int(np.maximum(times - 1, 0).sum()),
+        batch_of=batch_of,
+        step_of=step_of,
+    )

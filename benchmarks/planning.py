@@ -46,6 +46,7 @@ def beside_peers() -> None:
     lengths = long_tailed(10**6)
     values, size, cuts = lengths.tolist(), peers.safe_size(lengths, BUDGET), CutSet.from_cuts(peers.cuts_for(lengths))
     durations = np.random.default_rng(0).uniform(1, 30, len(lengths))
+    pairs = np.stack([lengths, long_tailed(10**6, 1)], axis=1)
     cases = {
         "LengthGroupedSampler": lambda: LengthGroupedSampler(size, lengths=values),
         "rankwise": ours(lengths),
@@ -54,10 +55,14 @@ def beside_peers() -> None:
         "rankwise, 1,024 ranks": ours(lengths, 1024),
         "rankwise, seconds": ours(durations, max_tokens=200),
         "rankwise, seconds, 1 rank in all": ours(durations, 1, max_tokens=200),
-        "rankwise, per_rank": ours(lengths, order="per_rank"),
+        "rankwise, synced": ours(lengths, order="synced"),
+        "rankwise, step_tokens": ours(lengths, step_tokens=8 * BUDGET),
+        "rankwise, step_tokens, 3 ranks": ours(lengths, 3, step_tokens=8 * BUDGET),
         "rankwise, packed": ours(lengths, packed=True),
         "rankwise, packed, 2 or 3 a batch": ours(np.minimum(lengths, 768), max_tokens=768, packed=True),
-        "rankwise, two-sided": ours(np.stack([lengths, long_tailed(10**6, 1)], axis=1)),
+        "rankwise, packed, a budget of 1e12": ours(lengths, max_tokens=1e12, packed=True),
+        "rankwise, two-sided": ours(pairs),
+        "rankwise, packed, two budgets": ours(pairs, max_tokens=(BUDGET, BUDGET), packed=True),
         "rankwise, 8 fixed shapes": ours(lengths, buckets=FixedShapes(8, 8)),
     }
     slow = {

@@ -1,4 +1,4 @@
-"""Waste and mixing of padded batches, ours beside the peers'."""
+"""Waste, skew and mixing of padded batches, ours beside the peers'."""
 
 from functools import partial
 from pathlib import Path
@@ -7,8 +7,10 @@ from statistics import geometric_mean
 from benchmarks import peers
 from benchmarks.length_sets import LengthSet
 from benchmarks.tables import heading, row
+from rankwise.planning import Planner, PlanOptions, measure_plan, skew
 
-OURS, PER_RANK, SORT = "rankwise", "rankwise, per_rank", "plain sort"
+OURS, SYNCED, SORT = "rankwise", "rankwise, synced", "plain sort"
+STEP_RANKS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 
 
 def contenders(data: LengthSet, ranks: int) -> dict:
@@ -21,7 +23,7 @@ def contenders(data: LengthSet, ranks: int) -> dict:
     best = min(tried, key=lambda buckets: tried[buckets][1].waste)
     return {
         OURS: first(peers.ours),
-        PER_RANK: first(partial(peers.ours, order="per_rank")),
+        SYNCED: first(partial(peers.ours, order="synced")),
         f"Lhotse, {best} buckets": tried[best],
         "BatchRebalanceSampler": first(peers.batch_rebalance),
         "LengthGroupedSampler": first(peers.length_grouped),
@@ -31,45 +33,79 @@ def contenders(data: LengthSet, ranks: int) -> dict:
 
 
 def run(sets: list[LengthSet], plot: Path | None) -> None:
-    one_sided, points, first_epochs = [data for data in sets if data.lengths.ndim == 1], {}, {}
-    columns = ("Waste", "Steps", "Mates again", "Step mates again", "Peak / budget", "Lost", "Repeated")
+    one_sided = [data for data in sets if data.lengths.ndim == 1]
+    on_eight_ranks = {data.name: contenders(data, 8) for data in one_sided}
+    beside_peers(one_sided, on_eight_ranks)
+
+    heading("Our waste over the best peer's", "Ranks", *on_eight_ranks, "Geometric mean")
+    for ranks in (2, 8, 64):
+        results = on_eight_ranks.values() if ranks == 8 else [contenders(data, ranks) for data in one_sided]
+        ratios = [over_best_peer(samplers) for samplers in results]
+        row(ranks, *(f"{ratio:.2f}" for ratio in ratios), f"{geometric_mean(ratios):.2f}")
+
+    by_order(sets)
+    with_step_tokens(sets)
+    two_sided([data for data in sets if data.lengths.ndim == 2])
+    if plot:
+        draw(on_eight_ranks, plot)
+
+
+def beside_peers(sets: list[LengthSet], results: dict) -> None:
+    columns = ("Waste", "Skew", "Steps", "Mates again", "Step mates again", "Peak / budget", "Lost", "Repeated")
     heading("Padded batches, 8 ranks", "Set", "Sampler", *columns)
-    for data in one_sided:
-        first_epochs[data.name, 8] = contenders(data, 8)
-        for name, (sampler, found) in first_epochs[data.name, 8].items():
-            mates, step_mates = found.mates(peers.outcome(data.lengths, sampler(data.lengths, data.budget, 8, 1)))
-            points.setdefault(data.name, {})[name] = mates, found.waste
-            shares = (f"{found.waste:.2%}", found.steps, f"{mates:.1%}", f"{step_mates:.0%}")
+    for data in sets:
+        for name, (sampler, found) in results[data.name].items():
+            next_epoch = peers.outcome(data.lengths, sampler(data.lengths, data.budget, 8, 1))
+            mates, step_mates = found.mates(next_epoch)
             row(
                 data.name if name == OURS else "",
                 name,
-                *shares,
+                f"{found.waste:.2%}",
+                f"{found.skew:.3f}",
+                found.steps,
+                f"{mates:.1%}",
+                f"{step_mates:.0%}",
                 f"{found.peak / data.budget:.2f}",
                 found.lost,
                 found.repeated,
             )
 
-    heading("Our waste over the best peer's", "Ranks", *(data.name for data in one_sided), "Geometric mean")
-    for ranks in (2, 8, 64):
-        ratios = []
-        for data in one_sided:
-            wastes = {
-                name: found.waste
-                for name, (_, found) in (first_epochs.get((data.name, ranks)) or contenders(data, ranks)).items()
-            }
-            ratios.append(
-                wastes[OURS] / min(waste for name, waste in wastes.items() if name not in (OURS, PER_RANK, SORT))
-            )
-        row(ranks, *(f"{ratio:.2f}" for ratio in ratios), f"{geometric_mean(ratios):.2f}")
 
-    two_sided([data for data in sets if data.lengths.ndim == 2])
-    if plot:
-        draw(points, plot)
+def over_best_peer(samplers: dict) -> float:
+    wastes = {name: found.waste for name, (_, found) in samplers.items()}
+    return wastes[OURS] / min(waste for name, waste in wastes.items() if name not in (OURS, SYNCED, SORT))
+
+
+def by_order(sets: list[LengthSet]) -> None:
+    orders = ("stratified", "per_rank", "synced")
+    jobs = {"8 ranks": (8, 1), "2 ranks, 4 batches": (2, 4)}
+    heading("Skew by order", "Set", *(f"{order}, {job}" for job in jobs for order in orders))
+    for name, lengths, budget in sets:
+        skews = []
+        for ranks, accumulation in jobs.values():
+            for order in orders:
+                # The planner is not told of the accumulation, as under a bare sampler.
+                plan = Planner(lengths, PlanOptions(budget, order), ranks).plan(0, 0)
+                skews.append(f"{skew(lengths, plan, accumulation):.3f}")
+        row(name, *skews)
+
+
+def with_step_tokens(sets: list[LengthSet]) -> None:
+    title = "Waste (and accumulation) by ranks, with step_tokens of eight budgets"
+    heading(title, "Set", "Steps", "Skew", *map(str, STEP_RANKS))
+    for name, lengths, budget in sets:
+        cells = []
+        for ranks in STEP_RANKS:
+            planner = Planner(lengths, PlanOptions(budget, step_tokens=8 * budget), ranks)
+            plan = planner.plan(0, 0)
+            cells.append(f"{measure_plan(lengths, plan).waste:.1%} ({planner.accumulation})")
+        # The steps are the same on any ranks, so the last plan speaks for all.
+        row(name, planner.steps // planner.accumulation, f"{skew(lengths, plan, planner.accumulation):.3f}", *cells)
 
 
 def two_sided(sets: list[LengthSet]) -> None:
     for data in sets:
-        heading(f"Two-sided lengths: {data.name}, 8 ranks", "Bucketed on", "Waste", "Steps", "Mates again")
+        heading(f"Two-sided lengths: {data.name}, 8 ranks", "Bucketed on", "Waste", "Skew", "Steps", "Mates again")
         first = data.lengths[:, 0]
         # The first column's share of the budget gives batches of about the same size.
         ways = {
@@ -78,25 +114,26 @@ def two_sided(sets: list[LengthSet]) -> None:
         }
         for name, (lengths, budget) in ways.items():
             found, later = (peers.outcome(data.lengths, peers.ours(lengths, budget, 8, epoch)) for epoch in (0, 1))
-            row(name, f"{found.waste:.1%}", found.steps, f"{found.mates(later)[0]:.1%}")
+            row(name, f"{found.waste:.1%}", f"{found.skew:.3f}", found.steps, f"{found.mates(later)[0]:.1%}")
 
 
-def draw(points: dict, path: Path) -> None:
+def draw(results: dict, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter
 
-    figure = Figure(figsize=(12, 3 * -(-len(points) // 4)), layout="constrained")
-    panels = figure.subplots(-(-len(points) // 4), 4, sharex=True, sharey=True, squeeze=False).ravel()
-    for panel, (title, samplers) in zip(panels, points.items(), strict=False):
-        for marker, (name, (mates, waste)) in zip("*PoDsv^", samplers.items(), strict=True):
+    rows = -(-len(results) // 4)
+    figure = Figure(figsize=(12, 3 * rows), layout="constrained")
+    panels = figure.subplots(rows, 4, sharex=True, sharey=True, squeeze=False).ravel()
+    for panel, (title, samplers) in zip(panels, results.items(), strict=False):
+        for marker, (name, (_, found)) in zip("*PoDsv^", samplers.items(), strict=True):
             label = "Lhotse, at its best" if name.startswith("Lhotse") else name
-            panel.plot(100 * mates, 100 * waste, marker, label=label, markersize=12 if name == OURS else 7)
-        panel.axvline(15, color="grey", linestyle=":")
+            panel.plot(found.skew, 100 * found.waste, marker, label=label, markersize=12 if name == OURS else 7)
         panel.set(title=title, yscale="log")
+        panel.tick_params(labelbottom=True)
         panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    for panel in panels[len(points) :]:
+    for panel in panels[len(results) :]:
         panel.axis("off")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
-    figure.supxlabel("Mates again, % (the dotted line is our limit)")
+    figure.supxlabel("Skew of an optimizer step on 8 ranks (lower is fairer)")
     figure.supylabel("Waste, %")
     figure.savefig(path, dpi=100)

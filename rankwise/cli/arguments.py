@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any, NoReturn
 
 from rankwise.cli.terminal import printable
@@ -12,7 +13,16 @@ from rankwise.planning import Buckets, FixedShapes, PlanOptions
 from rankwise.planning.options import ORDERS, OVERSIZE
 
 _MOST_RANKS = 1_000_000
-_SHARED = ("order", "shuffle", "packed", "quadratic_length", "max_batch_size", "oversize", "costliest_first")
+_SAME_NAMES = (
+    "step_tokens",
+    "order",
+    "shuffle",
+    "packed",
+    "quadratic_length",
+    "max_batch_size",
+    "oversize",
+    "costliest_first",
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,12 +38,14 @@ class _Values(argparse.Action):
         self._each = each
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        count = next((at for at in range(1, len(values)) if _is_file(values[at])), len(values))
+        count = 1 + len(list(takewhile(lambda text: not _is_file(text), values[1:])))
+        taken = list(getattr(namespace, self.dest) or [])
         try:
-            taken = [one for text in values[:count] for one in self._each(text)]
+            for text in values[:count]:
+                taken += self._each(text)
         except argparse.ArgumentTypeError as error:
             raise argparse.ArgumentError(self, str(error)) from None
-        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or []), *taken])
+        setattr(namespace, self.dest, taken)
         namespace.files = [*(namespace.files or []), *values[count:]]
 
 
@@ -43,18 +55,20 @@ def _is_file(text: str) -> bool:
 
 def _above_zero(text: str) -> float:
     try:
-        if 1e-9 <= (value := float(text)) <= 1e15 or value == math.inf:  # costs must not overflow
-            return value
+        value = float(text)
     except ValueError:
-        pass
+        value = math.nan
+    if 1e-9 <= value <= 1e15 or value == math.inf:  # costs must not overflow
+        return value
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above zero (1e-9 to 1e15)")
 
 
 def _whole(least: int, most: int = 2**40) -> Callable[[str], int]:
     def convert(text: str) -> int:
-        if not (re.fullmatch(r"\d{1,20}", digits := text.replace("_", "")) and least <= int(digits) <= most):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most:,}")
-        return int(digits)
+        digits = text.replace("_", "")
+        if re.fullmatch(r"\d{1,20}", digits) and least <= int(digits) <= most:
+            return int(digits)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most:,}")
 
     return convert
 
@@ -63,13 +77,19 @@ def _listed(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return lambda text: [convert(part) for part in text.split(",")]
 
 
+def _budget(text: str) -> float | tuple[float, ...]:
+    """One number, or one for each of two columns as A:B."""
+    sides = tuple(map(_above_zero, text.split(":", 1)))
+    return sides if len(sides) == 2 else sides[0]
+
+
 def _budgets(text: str) -> list[Any]:
-    if re.fullmatch(r"\d{1,3}(,\d{3})+|\d+,\d", text):
+    has_thousands_or_decimal_comma = re.fullmatch(r"\d{1,3}(,\d{3})+|\d+,\d", text)
+    if has_thousands_or_decimal_comma:
         raise argparse.ArgumentTypeError(
             f"{text!r} could be one budget or several. Leave out the commas, and put spaces between budgets"
         )
-    sides = [tuple(map(_above_zero, budget.split(":", 1))) for budget in text.split(",")]
-    return [budget if len(budget) == 2 else budget[0] for budget in sides]
+    return _listed(_budget)(text)
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -82,9 +102,12 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         description="Show what a budget will do with your data, beside the stock loader.",
     )
     commands.add_parser("demo", help="train a small model with Lightning")
-    _add_plan_arguments(plan)
+    _add_main_arguments(plan)
+    _add_sampler_arguments(plan)
+    _add_bucket_arguments(plan)
     arguments, rest = parser.parse_known_args(words)
-    if unknown := [word for word in rest if word.startswith("-")]:
+    unknown = [word for word in rest if word.startswith("-")]
+    if unknown:
         plan.error(f"unrecognized arguments: {' '.join(unknown)}")
     arguments.files = [*(arguments.files or []), *rest]
     if not arguments.files:
@@ -92,12 +115,14 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
-def _add_plan_arguments(plan: argparse.ArgumentParser) -> None:
-    add, count = plan.add_argument, _whole(1)
+def _add_main_arguments(plan: argparse.ArgumentParser) -> None:
+    add = plan.add_argument
     formats = ".npy, one number a line, JSON Lines, JSON, CSV, TSV or Parquet, gzipped or not"
     add("files", nargs="*", action="extend", metavar="FILE", help=formats)
     budget = "a batch's budget in the unit of the lengths; several are compared; A:B is one for each column"
     add("--max-tokens", action=_Values, each=_budgets, required=True, metavar="N", help=budget)
+    step = "an optimizer step's budget over all ranks (default: one batch for each rank)"
+    add("--step-tokens", type=_budget, metavar="N", help=step)
     add(
         "--ranks",
         type=_whole(1, _MOST_RANKS),
@@ -110,17 +135,22 @@ def _add_plan_arguments(plan: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the figures as JSON")
     add("--plot", metavar="IMAGE", help="draw the lengths and each rank's cost to a .png, .svg or .pdf")
 
+
+def _add_sampler_arguments(plan: argparse.ArgumentParser) -> None:
     add = plan.add_argument_group("the sampler's options").add_argument
-    add("--order", choices=ORDERS, default=PlanOptions.order, help="bucket order (default: %(default)s)")
+    add("--order", choices=ORDERS, default=PlanOptions.order, help="how batches make steps (default: %(default)s)")
     add("--seed", type=_whole(0, 2**64 - 1), default=0, metavar="N", help="the global seed (default: 0)")
     add("--no-shuffle", dest="shuffle", action="store_false", help="the same batches in every epoch")
     add("--packed", action="store_true", help="budget the summed length, with no padding")
     add("--quadratic-length", type=_above_zero, metavar="Q", help="a length n costs n + n*n/Q")
-    add("--max-batch-size", type=count, metavar="N", help="the most examples in a batch")
+    add("--max-batch-size", type=_whole(1), metavar="N", help="the most examples in a batch")
     oversize = "what becomes of an example over the budget (default: %(default)s)"
     add("--oversize", choices=OVERSIZE, default=PlanOptions.oversize, help=oversize)
     add("--costliest-first", action="store_true", help="start the epoch with its costliest batches")
 
+
+def _add_bucket_arguments(plan: argparse.ArgumentParser) -> None:
+    count = _whole(1)
     add = plan.add_argument_group("buckets set by hand").add_argument
     add(
         "--bucket-edges",
@@ -141,29 +171,36 @@ def _add_plan_arguments(plan: argparse.ArgumentParser) -> None:
 
 def plan_options(arguments: argparse.Namespace) -> list[PlanOptions]:
     """The planner's options for each budget."""
-    shared = {name: getattr(arguments, name) for name in _SHARED}
+    shared = {name: getattr(arguments, name) for name in _SAME_NAMES}
     return [PlanOptions(budget, buckets=_buckets(arguments), **shared) for budget in arguments.max_tokens]
 
 
 def _buckets(arguments: argparse.Namespace) -> Buckets | FixedShapes | None:
-    edges, sizes, repeats = arguments.bucket_edges, arguments.bucket_batch_size, arguments.bucket_repeats
-    shapes, multiples = arguments.fixed_shapes, (arguments.length_multiple, arguments.batch_multiple)
+    edges = arguments.bucket_edges
+    sizes = arguments.bucket_batch_size
+    repeats = arguments.bucket_repeats
+    shapes = arguments.fixed_shapes
     if edges and shapes:
         raise ValueError("--fixed-shapes chooses its own edges. Leave out either it or --bucket-edges.")
     if (sizes or repeats) and not edges:
         raise ValueError("--bucket-batch-size and --bucket-repeats describe buckets. Add --bucket-edges.")
-    if any(multiples) and not shapes:
+    if (arguments.length_multiple or arguments.batch_multiple) and not shapes:
         raise ValueError("--length-multiple and --batch-multiple describe shapes. Add --fixed-shapes.")
     if edges:
-        return Buckets(edges, sizes[0] if sizes and len(sizes) == 1 else sizes, repeats)
-    return FixedShapes(shapes, *(multiple or 1 for multiple in multiples)) if shapes else None
+        is_one_size = sizes and len(sizes) == 1
+        return Buckets(edges, batch_size=sizes[0] if is_one_size else sizes, repeats=repeats)
+    if shapes:
+        return FixedShapes(shapes, arguments.length_multiple or 1, arguments.batch_multiple or 1)
+    return None
 
 
 def with_flags(error: ValueError) -> str:
     """The planner's message, with its Python options spelled as this command's."""
-    names = "max_tokens|max_batch_size|quadratic_length|oversize|packed|batch_multiple|length_multiple"
-    return re.sub(
-        rf"\b({names})\b(=True|=)?",
-        lambda match: f"--{match[1].replace('_', '-')}{' ' if match[2] == '=' else ''}",
-        str(error),
-    )
+
+    def as_flag(match: re.Match[str]) -> str:
+        name, assignment = match.groups()
+        flag = "--" + name.replace("_", "-")
+        return f"{flag} " if assignment == "=" else flag
+
+    names = "max_tokens|step_tokens|max_batch_size|quadratic_length|oversize|packed|batch_multiple|length_multiple"
+    return re.sub(rf"\b({names})\b(=True|=)?", as_flag, str(error))

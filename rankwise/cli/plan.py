@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from rankwise.cli.arguments import plan_options, with_flags
-from rankwise.cli.figures import Epoch, Figures, budget_figures, data_figures, plain, plan_epoch
 from rankwise.cli.plot import check_plot, draw
 from rankwise.cli.report import render
+from rankwise.cli.summary import Comparison, Summary, budget_summary, compare, data_summary, plain
 from rankwise.lengths.manifests import Manifest, join, read_manifest
 from rankwise.planning import as_lengths
 
@@ -29,30 +29,32 @@ def run_plan(arguments: argparse.Namespace) -> None:
     manifests = _read(arguments.files, arguments.column)
     lengths = as_lengths(join(manifests))
 
-    first: Epoch | None = None
-    budgets: list[Figures] = []
+    first: Comparison | None = None  # of the first budget that works
+    budgets: list[Summary] = []
     for options in all_options:
         try:
-            epoch = plan_epoch(lengths, options, arguments.ranks, arguments.seed)
+            comparison = compare(lengths, options, arguments.ranks, arguments.seed)
         except ValueError as error:
             budgets.append({"max_tokens": plain(options.max_tokens), "error": with_flags(error)})
         else:
-            budgets.append(budget_figures(lengths, epoch))
-            first = epoch if first is None else first
-    figures = {
-        **data_figures(manifests, lengths, all_options[0]),
+            budgets.append(budget_summary(lengths, comparison))
+            first = first or comparison
+    working = [budget for budget in budgets if "error" not in budget]
+    summary = {
+        **data_summary(manifests, lengths, all_options[0]),
         "ranks": arguments.ranks,
-        **next((one for one in budgets if "error" not in one), {}),
+        **(working[0] if working else {}),
         "budgets": budgets,
     }
+
     if not arguments.json:
-        print(render(figures, arguments.oversize), flush=True)
+        print(render(summary, arguments.oversize), flush=True)
     if first is None:
         raise ValueError(budgets[-1]["error"])
     if arguments.json:
-        print(json.dumps(figures, indent=2), flush=True)
+        print(json.dumps(summary, indent=2), flush=True)
     if arguments.plot is not None:
-        draw(arguments.plot, figures, lengths, first)
+        draw(arguments.plot, summary, lengths, first)
 
 
 def _read(paths: Sequence[str], column: Sequence[str] | None) -> list[Manifest]:

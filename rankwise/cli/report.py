@@ -1,12 +1,21 @@
-"""The figures as text."""
+"""The summary as text."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from rankwise.cli.figures import Figures
+from rankwise.cli.summary import Summary
 from rankwise.cli.terminal import printable
 
 _LISTED_FILES = 5
+
+
+def render(summary: Summary, oversize: str) -> str:
+    paragraphs = [_files(summary), _spread(summary)]
+    if any("error" not in budget for budget in summary["budgets"]):
+        table = _one_budget(summary) if len(summary["budgets"]) == 1 else _several_budgets(summary)
+        paragraphs += [table, _notes(summary, oversize)]
+    paragraphs.append(_outliers(summary))
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in paragraphs)
 
 
 def number(value: Any) -> str:
@@ -19,125 +28,128 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def column_label(file: Figures, side: int) -> str:
-    name, unit = file["columns"][side], file["units"][side]
-    shown = name if name.replace(" - ", "").isdecimal() else f"'{name}'"
-    return f"column {shown}" + (f" in {unit}" if unit else "")
-
-
-def render(figures: Figures, oversize: str) -> str:
-    budgets = [one for one in figures["budgets"] if "error" not in one]
-    parts = [_files(figures), _spread(figures)]
-    if budgets:
-        parts.append(_one_budget(figures) if len(figures["budgets"]) == 1 else _comparison(figures))
-        parts.append(_notes(figures, oversize))
-    parts.append(_outliers(figures))
-    return "\n\n".join("\n".join(map(printable, part)) for part in parts if part)
+def column_label(file: Summary, side: int) -> str:
+    name = file["columns"][side]
+    unit = file["units"][side]
+    is_position = name.replace(" - ", "").isdecimal()
+    label = f"column {name}" if is_position else f"column '{name}'"
+    return f"{label} in {unit}" if unit else label
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first column is aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
-
-
-def _files(figures: Figures) -> list[str]:
-    files = figures["files"]
-    lines = [
-        f"{file['path']}: {counted(file['examples'], 'example')}, "
-        + " and ".join(column_label(file, side) for side in range(len(file["columns"])))
-        for file in files[:_LISTED_FILES]
-    ]
-    if len(files) > 1:
-        more = f"... and {len(files) - _LISTED_FILES:,} more; " if len(files) > _LISTED_FILES else ""
-        lines.append(f"{more}{counted(figures['examples'], 'example')} in {len(files):,} files")
+    lines = []
+    for row in rows:
+        cells = [row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]
+        lines.append("   ".join(cells).rstrip())
     return lines
 
 
-def _spread(figures: Figures) -> list[str]:
-    spread, columns = figures["lengths"], figures["files"][0]["columns"]
+def _files(summary: Summary) -> list[str]:
+    files = summary["files"]
+    lines = []
+    for file in files[:_LISTED_FILES]:
+        columns = " and ".join(column_label(file, side) for side in range(len(file["columns"])))
+        lines.append(f"{file['path']}: {counted(file['examples'], 'example')}, {columns}")
+    if len(files) > 1:
+        unlisted = len(files) - _LISTED_FILES
+        more = f"... and {unlisted:,} more; " if unlisted > 0 else ""
+        lines.append(f"{more}{counted(summary['examples'], 'example')} in {len(files):,} files")
+    return lines
+
+
+def _spread(summary: Summary) -> list[str]:
+    spread = summary["lengths"]
+    columns = summary["files"][0]["columns"]
+    rows = [["", *spread, "total"]]
     if len(columns) == 1:
-        rows = [["length", *map(number, spread.values()), number(figures["total_length"])]]
+        rows.append(["length", *map(number, spread.values()), number(summary["total_length"])])
     else:
-        rows = [
-            [
-                name,
-                *(number(pair[side]) for pair in spread.values()),
-                number(spread["mean"][side] * figures["examples"]),
-            ]
-            for side, name in enumerate(columns)
-        ]
-    return _table([["", *spread, "total"], *rows])
+        for side, name in enumerate(columns):
+            total = spread["mean"][side] * summary["examples"]
+            rows.append([name, *(number(pair[side]) for pair in spread.values()), number(total)])
+    return _table(rows)
 
 
-def _usage(usage: Figures) -> dict[str, str]:
-    sizes, largest = usage["batch_size"], usage["largest_batch"]
-    return {
-        "steps an epoch": number(usage["steps"]),
-        "batch size (min / median / max)": " / ".join(map(number, sizes.values())),
+def _epoch_cells(epoch: Summary, *, accumulates: bool) -> dict[str, str]:
+    largest = epoch["largest_batch"]
+    cells = {"steps an epoch": number(epoch["optimizer_steps"])}
+    if accumulates:
+        cells["accumulation"] = number(epoch["accumulation"])
+    return cells | {
+        "batch size (min / median / max)": " / ".join(map(number, epoch["batch_size"].values())),
         "largest batch": f"{number(largest['cost'])} in {counted(largest['examples'], 'example')}",
-        **{name: f"{usage[name]:.1%}" for name in ("padding", "waiting", "waste")},
+        "padding": f"{epoch['padding']:.1%}",
+        "waiting": f"{epoch['waiting']:.1%}",
+        "waste": f"{epoch['waste']:.1%}",
+        "skew": f"{epoch['skew']:.2f}",
     }
 
 
-def _one_budget(figures: Figures) -> list[str]:
-    ours, stock = _usage(figures), _usage(figures["stock"])
-    title = f"budget {number(figures['max_tokens'])} on {counted(figures['ranks'], 'rank')}"
+def _one_budget(summary: Summary) -> list[str]:
+    accumulates = summary["step_tokens"] is not None
+    ours = _epoch_cells(summary, accumulates=accumulates)
+    stock = _epoch_cells(summary["stock"], accumulates=accumulates)
+    title = f"budget {number(summary['max_tokens'])} on {counted(summary['ranks'], 'rank')}"
     return _table([[title, "rankwise", "stock"], *([name, ours[name], stock[name]] for name in ours)])
 
 
-def _comparison(figures: Figures) -> list[str]:
-    rows = [
-        [
-            "budget",
-            "steps",
-            "batch size",
-            "largest",
-            "padding",
-            "waiting",
-            "waste",
-            "stock steps",
-            "stock waste",
-        ]
-    ]
-    for one in figures["budgets"]:
-        cells = ["-"] * (len(rows[0]) - 1)
-        if "error" not in one:
-            steps, sizes, _, *shares = _usage(one).values()
-            stock = _usage(one["stock"])
-            cells = [steps, sizes, number(one["largest_batch"]["cost"]), *shares]
-            cells += [stock["steps an epoch"], stock["waste"]]
-        rows.append([number(one["max_tokens"]), *cells])
-    return [f"On {counted(figures['ranks'], 'rank')}; batch sizes are min / median / max.", *_table(rows)]
+def _comparison_cells(budget: Summary) -> dict[str, str]:
+    accumulates = budget["step_tokens"] is not None
+    cells = _epoch_cells(budget, accumulates=accumulates)
+    stock = _epoch_cells(budget["stock"], accumulates=accumulates)
+    cells["largest batch"] = number(budget["largest_batch"]["cost"])
+    cells |= {"stock steps": stock["steps an epoch"], "stock waste": stock["waste"]}
+    shorter = {"steps an epoch": "steps", "batch size (min / median / max)": "batch size", "largest batch": "largest"}
+    return {shorter.get(name, name): cell for name, cell in cells.items()}
 
 
-def _notes(figures: Figures, oversize: str) -> list[str]:
+def _several_budgets(summary: Summary) -> list[str]:
+    headings = list(_comparison_cells(summary))  # the summary also holds the first budget that works
+    rows = [["budget", *headings]]
+    for budget in summary["budgets"]:
+        cells = ["-"] * len(headings) if "error" in budget else list(_comparison_cells(budget).values())
+        rows.append([number(budget["max_tokens"]), *cells])
+    return [f"On {counted(summary['ranks'], 'rank')}; batch sizes are min / median / max.", *_table(rows)]
+
+
+def _notes(summary: Summary, oversize: str) -> list[str]:
     lines = ["Stock is DistributedSampler with the largest fixed batch size that the budget allows."]
-    for one in figures["budgets"]:
-        notes = [one["error"]] if "error" in one else []
-        if one.get("over_budget"):
+    if summary["step_tokens"] is not None:
+        size = number(summary["step_tokens"])
+        lines.append(f"A step holds up to {size} over all ranks. Stock accumulates to steps of about the same size.")
+    for budget in summary["budgets"]:
+        notes = [budget["error"]] if "error" in budget else []
+        if budget.get("over_budget"):
             fate = "left out" if oversize == "drop" else "batched alone, over the budget"
-            notes.append(f"{counted(one['over_budget'], 'example')} too long and {fate}.")
-        if one.get("fillers"):
-            notes.append(f"too few batches for the ranks; {counted(one['fillers'], 'filler')} of one example added.")
-        lines += [f"Budget {number(one['max_tokens'])}: {note}" for note in notes]
+            notes.append(f"{counted(budget['over_budget'], 'example')} too long and {fate}.")
+        if budget.get("fillers"):
+            fillers = counted(budget["fillers"], "filler")
+            notes.append(f"too few batches for the ranks; {fillers} of one example added.")
+        lines += [f"Budget {number(budget['max_tokens'])}: {note}" for note in notes]
     return lines
 
 
-def _outliers(figures: Figures) -> list[str]:
-    outliers = figures["outliers"]
-    least, without = (  # in full, so that they can be typed as --max-tokens
-        ":".join(map(str, budget)) if isinstance(budget, list) else budget
-        for budget in (figures["least_budget"], outliers["least_budget_without"])
-    )
+def _as_typed(budget: Any) -> str:
+    """A budget in full, as --max-tokens takes it."""
+    return ":".join(map(str, budget)) if isinstance(budget, list) else str(budget)
+
+
+def _outliers(summary: Summary) -> list[str]:
+    outliers = summary["outliers"]
+    least = _as_typed(summary["least_budget"])
     if not outliers["count"]:
         return [f"No outliers. The least budget that holds every example is {least}."]
     lines = [
         f"{counted(outliers['count'], 'outlier')}: the least budget that holds every example is "
-        f"{least}; {without} would hold the rest."
+        f"{least}; {_as_typed(outliers['least_budget_without'])} would hold the rest."
     ]
-    for one in outliers["longest"]:
-        place = f" (index {one['index_in_file']} of {one['path']})" if len(figures["files"]) > 1 else ""
-        lines.append(f"  index {one['index']}{place}: length {number(one['length'])}")
-    if more := outliers["count"] - len(outliers["longest"]):
-        lines.append(f"  and {more:,} more")
+    has_several_files = len(summary["files"]) > 1
+    for outlier in outliers["longest"]:
+        place = f" (index {outlier['index_in_file']} of {outlier['path']})" if has_several_files else ""
+        lines.append(f"  index {outlier['index']}{place}: length {number(outlier['length'])}")
+    unlisted = outliers["count"] - len(outliers["longest"])
+    if unlisted:
+        lines.append(f"  and {unlisted:,} more")
     return lines

@@ -5,7 +5,7 @@ import sys
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a file or column name cannot move the cursor."""
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def complain(problem: object) -> int:

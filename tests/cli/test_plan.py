@@ -9,7 +9,8 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from rankwise.cli import plan as plan_module
 from rankwise.cli.main import main
-from rankwise.planning import Buckets, FixedShapes, Planner, PlanOptions, as_lengths, measure_plan
+from rankwise.planning import Buckets, FixedShapes, Planner, PlanOptions, as_lengths, measure_plan, skew
+from tests.planning.test_fairness import largest_gap
 
 LENGTHS = np.random.default_rng(0).integers(5, 200, 501)
 
@@ -48,6 +49,8 @@ def figures(run):
     ("flags", "options"),
     [
         ("", {}),
+        ("--step-tokens 9000", {"step_tokens": 9000}),
+        ("--order synced", {"order": "synced"}),
         ("--packed", {"packed": True}),
         ("--order per_rank --quadratic-length 100", {"order": "per_rank", "quadratic_length": 100}),
         ("--no-shuffle --max-batch-size 5", {"shuffle": False, "max_batch_size": 5}),
@@ -60,10 +63,23 @@ def figures(run):
 )
 def test_the_figures_are_those_of_the_plan_that_training_gets(figures, flags, options):
     lengths, options = as_lengths(LENGTHS), PlanOptions(1000, **options)
-    plan = Planner(lengths, options, 4).plan(7, 0)
+    planner = Planner(lengths, options, 4)
+    plan = planner.plan(7, 0)
     shown = figures(f"a.npy --max-tokens 1000 --ranks 4 --seed 7 {flags}")
     assert (shown["examples"], shown["total_length"], shown["steps"]) == (501, LENGTHS.sum(), len(plan))
     assert shown["waste"] == pytest.approx(measure_plan(lengths, plan, options.packed).waste)
+    assert shown["skew"] == pytest.approx(skew(lengths, plan, planner.accumulation))
+    assert shown["accumulation"] * shown["optimizer_steps"] == len(plan)
+
+
+def test_step_tokens_gives_the_same_steps_under_each_budget(run, figures):
+    words = "a.npy --max-tokens 500 2000 --step-tokens 4000 --ranks 2"
+    small, large = figures(words)["budgets"]
+    assert (small["optimizer_steps"], small["skew"]) == (large["optimizer_steps"], pytest.approx(large["skew"]))
+    assert small["accumulation"] > large["accumulation"]
+    assert abs(small["stock"]["optimizer_steps"] - small["optimizer_steps"]) <= 2
+    rows = [line.split()[:3] for line in run(words)[1].splitlines()]
+    assert ["500", str(small["optimizer_steps"]), str(small["accumulation"])] in rows
 
 
 @pytest.mark.parametrize(("count", "ranks"), [(501, 4), (500, 4), (3, 8)])
@@ -75,6 +91,8 @@ def test_stock_is_what_torchs_sampler_does(figures, count, ranks):
     paid = ranks * sum(max(len(batch) * lengths[batch].max() for batch in step) for step in steps)
     stock = figures(f"b.npy --max-tokens 1000 --ranks {ranks} --no-shuffle")["stock"]
     assert (stock["steps"], stock["waste"]) == (len(steps), pytest.approx(1 - lengths.sum() / paid))
+    skews = [largest_gap(lengths[np.concatenate(step)], lengths) for step in steps]
+    assert stock["skew"] == pytest.approx(np.mean(skews), abs=0.01 if count > ranks else 0.1)
 
 
 def test_the_report_names_the_column_the_unit_and_the_outliers(run, figures):
@@ -85,7 +103,7 @@ def test_the_report_names_the_column_the_unit_and_the_outliers(run, figures):
     assert "1 outlier: the least budget that holds every example is 900; 199 would hold the rest" in out
     assert "index 502 (index 1 of long.jsonl): length 900" in out
     shown = figures(words)
-    assert f"waste {shown['waste']:.1%} {shown['stock']['waste']:.1%}" in " ".join(out.split())
+    assert f"waste {shown['waste']:.1%} {shown['stock']['waste']:.1%} skew {shown['skew']:.2f}" in " ".join(out.split())
 
 
 def test_several_budgets_are_compared_even_if_one_is_too_small(run, figures):
@@ -122,6 +140,8 @@ def test_two_columns_with_a_budget_each(figures, columns):
         ("a.npy --max-tokens 100", "over --max-tokens 100"),
         ("a.npy --max-tokens 100 --json", "over --max-tokens 100"),
         ("a.npy --max-tokens 900:900", "one column"),
+        ("a.npy --max-tokens 900 --step-tokens 9:9", "--step-tokens (9, 9) has a budget for two sides"),
+        ("a.npy --max-tokens 900 --step-tokens 16,384", "not a number above zero"),
         ("a.npy --max-tokens 900 --ranks 0", "not a whole number from 1"),
         ("a.npy --max-tokens 900 --colour", "unrecognized arguments: --colour"),
         ("a.npy --max-tokens 900 --bucket-repeats 2", "Add --bucket-edges"),

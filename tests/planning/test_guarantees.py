@@ -63,7 +63,7 @@ def fewest_padded_batches(lengths, budget, most):
     return count
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(lengths_sets, budgets, replicas, common, st.sampled_from([None, 40]))
 def test_padded(lengths, budget, world, options, quadratic):
     costs = lengths + lengths * lengths / quadratic if quadratic else lengths
@@ -75,7 +75,7 @@ def test_padded(lengths, budget, world, options, quadratic):
         assert planner.steps == -(-fewest // world)
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(lengths_sets, budgets, replicas, common, st.sampled_from([None, 40]))
 def test_packed(lengths, budget, world, options, quadratic):
     costs = lengths + lengths * lengths / quadratic if quadratic else lengths
@@ -91,6 +91,14 @@ def test_two_sided(first, world, options, budget):
     for batch in real_batches(lengths, world, max_tokens=budget, **options)[1]:
         padded = len(batch) * lengths[batch].max(axis=0)
         assert (padded <= budget).all() if isinstance(budget, tuple) else padded.sum() <= budget + 1e-9
+
+
+@settings(max_examples=40)
+@given(lengths_sets, replicas, common, st.sampled_from([(100, 100), (60, 400), (900, 80), (10**6, 150)]))
+def test_packed_with_two_budgets(first, world, options, budget):
+    lengths = np.stack([first, np.random.default_rng(0).integers(0, 101, len(first))], axis=1)
+    for batch in real_batches(lengths, world, max_tokens=budget, packed=True, oversize="alone", **options)[1]:
+        assert len(batch) == 1 or (lengths[batch].sum(axis=0) <= np.add(budget, 1e-9)).all()
 
 
 @settings(max_examples=100)

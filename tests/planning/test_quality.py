@@ -128,3 +128,28 @@ def test_measures_on_a_worked_case():
     usage = measure(np.array([4.0, 2, 3, 1]), np.arange(4), np.array([0, 2, 3, 4]), np.array([[0, 1], [2, 2]]))
     assert (usage.paid, usage.padding, usage.waiting) == (18, 2 / 18, 5 / 18)
     assert mates_again(np.array([0, 0, 0, 1]), np.array([0, 0, 1, 1])) == pytest.approx(1 / 3)
+
+
+def test_a_side_that_is_the_same_fraction_throughout():
+    plan = planned([(10.24, 1)] * 1000, 1, max_tokens=(300, 800))
+    assert (len(plan), np.diff(plan.bounds).max()) == (35, 29)
+
+
+@pytest.mark.parametrize("order", ["stratified", "synced"])
+def test_a_budget_far_above_the_data_gives_one_level_row(order):
+    lengths = as_lengths(np.tile(TEXT, 4))
+    plan = planned(lengths, 8, max_tokens=1e12, packed=True, order=order)
+    assert len(plan) == 1
+    assert sorted(plan.members) == list(range(len(lengths)))
+    assert measure_plan(lengths, plan, packed=True).waste < 0.01
+
+
+def test_packing_graphs_fills_both_budgets():
+    rng = np.random.default_rng(4)
+    nodes = rng.lognormal(3, 0.5, 10_000).astype(int)
+    graphs = as_lengths(np.stack([nodes, nodes * rng.integers(1, 6, len(nodes))], axis=1))
+    budgets = (600, 1800)
+    first, second = (planned(graphs, 4, epoch, max_tokens=budgets, packed=True) for epoch in (0, 1))
+    assert (np.add.reduceat(graphs[first.members], first.bounds[:-1]) <= budgets).all()
+    assert len(first) <= 1.04 * np.max(graphs.sum(axis=0) / budgets) / 4
+    assert mates_again(first.labels(len(graphs)), second.labels(len(graphs))) <= 0.15

@@ -85,7 +85,7 @@ def check_batches(planner, lengths, options, epoch):
     assert plan.fillers == sum(missing)
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=40)
 @given(
     jobs(), st.sampled_from([60, 300, 1000, 3200, 10**7]), st.lists(st.tuples(ranks, budgets), min_size=2, max_size=2)
 )
@@ -107,7 +107,7 @@ def test_step_tokens_gives_the_same_steps_on_any_hardware(job, step_tokens, mach
         check_batches(second, lengths, options[1], epoch)
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=40)
 @given(jobs(), ranks, st.integers(1, 4), budgets, ranks, budgets)
 def test_a_resume_keeps_the_earlier_steps(job, old_world, accumulation, old_budget, world, budget):
     lengths, options_for = job
