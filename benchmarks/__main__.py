@@ -13,7 +13,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--lengths", type=Path, metavar="FOLDER", help=".npy files to use beside the made-up sets")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="where to draw waste against mates again")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="where to draw waste against skew")
     parser.add_argument("--learning-plot", type=Path, metavar="FILE", help="where to draw the held-out losses")
     parser.add_argument(
         "--learning-results",

@@ -11,6 +11,7 @@ _UNLIMITED = 2**40
 
 
 def side_costs(lengths: Floats, options: PlanOptions) -> Floats:
+    """What each length costs, with attention if `quadratic_length` is given."""
     if options.quadratic_length is None:
         return lengths
     return lengths + lengths * lengths / options.quadratic_length
@@ -41,7 +42,9 @@ def budgeted_costs(lengths: Floats, options: PlanOptions) -> Floats:
 
 
 def over_budget(lengths: Floats, options: PlanOptions) -> Bools:
-    over = budgeted_costs(padded_lengths(lengths, options), options) > np.asarray(options.max_tokens)
+    """Whether each example is oversize: too costly even for a batch of its own."""
+    costs = budgeted_costs(padded_lengths(lengths, options), options)
+    over = costs > np.asarray(options.max_tokens)
     return over if over.ndim == 1 else over[:, 0] | over[:, 1]
 
 

@@ -25,12 +25,16 @@ def least_padding_edges(lengths: Floats, count: int, options: PlanOptions, candi
     # bucket[j, i] is the cost of the examples above edge i when they are padded to edge j.
     bucket = (below[:, None] - below[None, :]) * costs[:, None]
     bucket[np.triu_indices(len(edges), 1)] = np.inf
-    best, choices = below * costs, []
+
+    # best[j] is the least cost of the examples up to edge j, with one more edge allowed in each round.
+    best = below * costs
+    lower_edges = []
     for _ in range(min(count, len(edges)) - 1):
         totals = bucket + best
-        choices.append(totals.argmin(axis=1))
-        best = totals[np.arange(len(edges)), choices[-1]]
+        lower_edges.append(totals.argmin(axis=1))
+        best = totals.min(axis=1)
+
     chosen = [len(edges) - 1]
-    for choice in reversed(choices):
-        chosen.append(choice[chosen[-1]])
+    for lower_edge in reversed(lower_edges):
+        chosen.append(lower_edge[chosen[-1]])
     return edges[np.unique(chosen)]

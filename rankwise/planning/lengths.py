@@ -11,8 +11,9 @@ def as_lengths(lengths: Any) -> Floats:
     """A read-only copy of a list, array, tensor, or Hugging Face or Arrow column, shaped (n,) or (n, 2)."""
     source = _unwrap(lengths)
     try:
-        flat = isinstance(source, list) and source and isinstance(source[0], (int, float))
-        values = np.fromiter(source, np.float64, len(source)) if flat else np.array(source, dtype=np.float64)
+        is_flat_list = isinstance(source, list) and source and isinstance(source[0], (int, float))
+        # `fromiter` is quicker, as it need not look for a shape.
+        values = np.fromiter(source, np.float64, len(source)) if is_flat_list else np.array(source, dtype=np.float64)
     except (TypeError, ValueError):
         raise ValueError(_describe_unreadable(source)) from None
     if values.ndim == 2 and values.shape[1] == 1:
@@ -25,7 +26,8 @@ def as_lengths(lengths: Any) -> Floats:
             "Give one number for each example, or two for two-sided data."
         )
     if not (values.min() >= 0 and values.max() < np.inf):
-        bad = np.flatnonzero(~((values >= 0) & (values < np.inf)).reshape(len(values), -1).all(axis=1))
+        is_valid = (values >= 0) & (values < np.inf)
+        bad = np.flatnonzero(~is_valid.reshape(len(values), -1).all(axis=1))
         raise ValueError(
             f"lengths[{bad[0]}] is {show(values[bad[0]])}, so its batch cannot be sized "
             f"({len(bad)} of {len(values)} lengths are missing, infinite or negative). "

@@ -11,7 +11,7 @@ from rankwise.planning.plan import EpochPlan
 
 @dataclass(frozen=True)
 class Usage:
-    """Each array is shaped (steps, ranks), and lengths count both sides."""
+    """What each batch holds and costs. Each array is shaped (rows, ranks), and lengths count both sides."""
 
     sizes: Ints
     real: Floats  # zero for a filler
@@ -19,15 +19,17 @@ class Usage:
 
     @property
     def paid(self) -> float:
-        """What the job spends, as every rank waits for the costliest of its step."""
+        """What the job spends, as every rank waits for the costliest of its row."""
         return float(self.padded.max(axis=1).sum() * self.padded.shape[1])
 
     @property
     def padding(self) -> float:
+        """The share of what is paid that goes to padding and fillers."""
         return float(self.padded.sum() - self.real.sum()) / (self.paid or 1)
 
     @property
     def waiting(self) -> float:
+        """The share of what is paid that ranks spend waiting."""
         return (self.paid - float(self.padded.sum())) / (self.paid or 1)
 
     @property
@@ -36,27 +38,35 @@ class Usage:
 
 
 def measure(lengths: Floats, members: Ints, bounds: Ints, table: Ints, packed: bool = False) -> Usage:
-    """The usage of any batches: `table[step, rank]` is a batch `i`, of `members[bounds[i]:bounds[i + 1]]`."""
-    taken, sizes = lengths[members], np.diff(bounds)
-    real = both_sides(np.add.reduceat(taken, bounds[:-1]))
-    padded = real if packed else sizes * both_sides(np.maximum.reduceat(taken, bounds[:-1]))
+    """The usage of any batches: `table[row, rank]` is a batch `i`, of `members[bounds[i]:bounds[i + 1]]`."""
+    member_lengths = lengths[members]
+    sizes = np.diff(bounds)
+    real = both_sides(np.add.reduceat(member_lengths, bounds[:-1]))
+    if packed:
+        return Usage(sizes[table], real[table], real[table])
+    padded = sizes * both_sides(np.maximum.reduceat(member_lengths, bounds[:-1]))
     return Usage(sizes[table], real[table], padded[table])
 
 
 def measure_plan(lengths: Floats, plan: EpochPlan, packed: bool = False) -> Usage:
-    usage = measure(lengths, plan.members, plan.bounds, plan.table, packed)
-    padded = usage.padded if plan.shapes is None else plan.shapes.prod(axis=1)[plan.table].astype(np.float64)
-    return Usage(usage.sizes, np.where(plan.filler, 0, usage.real), padded)
+    """The usage of a plan's batches. A batch of a fixed shape costs that shape, however few examples it holds."""
+    usage = measure(lengths, plan.members, plan.bounds, plan.table, packed=packed)
+    padded = usage.padded
+    if plan.shapes is not None:
+        padded = plan.shapes.prod(axis=1)[plan.table].astype(np.float64)
+    real = np.where(plan.filler, 0, usage.real)
+    return Usage(usage.sizes, real, padded)
 
 
 def mates_again(first: Ints, second: Ints) -> float:
     """Of the pairs that share a label in `first`, the share that do in `second`. Labels are per example."""
 
     def pairs(labels: Ints) -> float:
-        counts = np.unique(labels, return_counts=True)[1].astype(np.float64)
-        return float(np.sum(counts * (counts - 1)))
+        _, counts = np.unique(labels, return_counts=True)
+        return float(np.sum(counts * (counts - 1.0)))
 
-    return pairs(first.astype(np.int64) * (int(second.max()) + 1) + second) / max(pairs(first), 1)
+    both_labels = first.astype(np.int64) * (int(second.max()) + 1) + second
+    return pairs(both_labels) / max(pairs(first), 1)
 
 
 def skew(lengths: Floats, plan: EpochPlan, accumulation: int = 1) -> float:

@@ -41,11 +41,16 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
 
 @dataclass
 class Buckets:
-    """Buckets set by hand, as in NeMo. No batch mixes two of them.
+    """Buckets set by hand, as in NeMo. No batch mixes two of them. Give the same on every rank.
 
-    `edges` are the buckets' longest lengths, rising. `batch_size` is one size for each bucket, or the longest
-    bucket's: the next shorter gets twice that, the next three times. `repeats` is how often an epoch holds
-    each bucket's examples.
+    Args:
+        edges: The buckets' longest lengths, rising.
+        batch_size: One size for each bucket, or the longest bucket's: the next shorter gets twice that, the next
+            three times. By default, as many examples as fit `max_tokens`.
+        repeats: How often an epoch holds each bucket's examples. By default, once.
+
+    Example:
+        BucketLoader(dataset, lengths, max_tokens=1000, buckets=Buckets([50, 100, 200], batch_size=4))
     """
 
     edges: Sequence[float]
@@ -76,7 +81,16 @@ def sizes_by_bucket(batch_size: Any, buckets: int) -> tuple[int, ...]:
 
 @dataclass
 class FixedShapes:
-    """At most `count` (batch size, padded length) shapes, with the lengths chosen for least padding."""
+    """Keeps batches to a few (batch size, padded length) shapes, for `torch.compile`. Give the same on every rank.
+
+    Args:
+        count: The most shapes. Their lengths are chosen to pad least.
+        length_multiple: Padded lengths are multiples of this.
+        batch_multiple: The shapes' batch sizes are multiples of this.
+
+    Example:
+        BucketLoader(dataset, lengths, max_tokens=1000, buckets=FixedShapes(4, length_multiple=8))
+    """
 
     count: int
     length_multiple: int = 1
@@ -89,7 +103,23 @@ class FixedShapes:
 
 @dataclass
 class PlanOptions:
-    """The options that the sampler, the loaders and the command line share. See docs/batching.md."""
+    """The options that the sampler, the loaders and the command line share. They must be the same on every rank.
+
+    Args:
+        max_tokens: A batch's budget, padding counted, or a pair with one for each side of two-sided lengths.
+        order: Which batches meet in an optimizer step.
+        shuffle: False gives the same batches for any seed and epoch.
+        packed: Budgets the summed length, for batches that are joined and not padded.
+        quadratic_length: With q, an example of length n costs n + n*n/q.
+        max_batch_size: The most examples in a batch.
+        oversize: What becomes of an example that is over `max_tokens`.
+        buckets: Buckets set by hand, or fixed shapes.
+        costliest_first: Starts each epoch with the steps most likely to run out of memory.
+        step_tokens: The budget of one optimizer step over all ranks, in the unit of `max_tokens`.
+
+    Example:
+        PlanOptions(max_tokens=4096, step_tokens=32_768)
+    """
 
     max_tokens: float | Sequence[float]
     order: Order = "stratified"

@@ -23,12 +23,12 @@ class PairBatcher:
     def __init__(self, lengths: Floats, options: PlanOptions, replicas: int, *, mix: bool) -> None:
         costs, self._budgets, self._scales = whole_costs(side_costs(lengths, options), options.max_tokens)
         larger_share = _fullness(costs, self._budgets)
-        self._order = ascending(larger_share)[::-1]
+        # No swap may touch an oversize example, so those come first and are kept out of the dealing.
+        is_oversize = (costs > self._budgets).any(axis=1)
+        self._oversize = int(np.count_nonzero(is_oversize))
+        self._order = ascending(larger_share + is_oversize)[::-1]
         self._costs = costs[self._order]
         self._shares = np.ceil(larger_share[self._order] * _WHOLE_BUDGET).astype(np.int64)
-        # No swap may touch an oversize example, so those come first and are kept out of the dealing.
-        is_oversize = (self._costs > self._budgets).any(axis=1)
-        self._oversize = int(np.flatnonzero(is_oversize).max(initial=-1)) + 1
         self._limit = options.max_batch_size or len(lengths)
         self._replicas = replicas
         self._mixes_lengths = options.mixes_lengths

@@ -26,7 +26,8 @@ def check_lengths(lengths: Floats, options: PlanOptions) -> None:
         raise ValueError("buckets sets edges on one length, but lengths has two columns. Give one, or their sum.")
     if isinstance(options.buckets, Buckets):
         outside = (lengths > options.buckets.edges[-1]) & ~(over & (options.oversize == "drop"))
-        for index in np.flatnonzero(outside)[:1]:
+        if outside.any():
+            index = outside.argmax()
             raise ValueError(
                 f"lengths[{index}] = {show(lengths[index])} is past the last bucket edge, "
                 f"{show(options.buckets.edges[-1])}, and would be lost. Add an edge, such as math.inf."
@@ -99,6 +100,7 @@ class Planner:
         self._items = None if done is None else np.flatnonzero(~done).astype(index_type(len(lengths)))
         self._lengths = lengths if self._items is None else lengths[self._items]
 
+        self._dropped: Bools | None = None  # among those lengths, from steps that are already made
         self._planner = self._choose_planner(accumulation, kept)
         self.steps = 0 if self._planner is None else self._planner.rows
         self.accumulation = accumulation if self._planner is None else self._planner.accumulation

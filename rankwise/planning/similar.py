@@ -27,12 +27,12 @@ class SimilarLengths:
         self.longest = np.empty_like(lengths)
         self.longest[self._order] = np.maximum.reduceat(lengths[self._order], starts)[self._classes]
 
-    def trade(self, rng: np.random.Generator) -> Ints:
-        """For each example, the example of its class that takes its place."""
+    def trade(self, examples: Ints, rng: np.random.Generator) -> Ints:
+        """For each of `examples`, the example of its class that takes its place."""
         shuffled = ascending(self._classes + rng.random(len(self._classes)) / 2)
         substitutes = np.empty_like(self._order)
         substitutes[self._order] = self._order[shuffled]
-        return substitutes
+        return substitutes[examples]
 
 
 def _classes(lengths: Floats, width: float) -> Floats:

@@ -5,11 +5,13 @@ length, so the step can later be split into batches that pad little. The parts o
 that each place in them can hold, are the same in every epoch. That is what makes one accumulation safe for all.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, bounds_of, ranges, sort_within_groups
+from rankwise.planning.arrays import Floats, Ints, bounds_of, divide_up, ranges, sort_within_groups
 from rankwise.planning.batches import Batches
 from rankwise.planning.cost import both_sides, budgeted_costs, over_budget, padded_lengths, size_limits
 from rankwise.planning.options import Buckets, FixedShapes, PlanOptions
@@ -39,86 +41,100 @@ class Steps:
         return Steps(self.members[ranges(self.bounds[chosen], sizes[chosen])], bounds_of(sizes[chosen]))
 
 
+@dataclass(frozen=True)
+class _Parts:
+    """The parts of all steps. Each of their places holds a new example in every epoch."""
+
+    batches: Batches  # with no fillers
+    options: PlanOptions  # under which a part is a batch
+    each_step: int
+    worst_lengths: Floats  # for each place; no epoch's part is longer, example for example
+    draw: Callable[[np.random.Generator], Ints]  # the example in each place
+
+
 class TokenSteps:
     """The optimizer steps under `options.step_tokens`. An example that is over it has a step of its own."""
 
     def __init__(self, lengths: Floats, options: PlanOptions, *, mix: bool) -> None:
         self._lengths = lengths
         self._options = options
-        self._similar: SimilarLengths | None = None
-        self.parts = _part_count(lengths, options)
+        each_step = 0 if options.packed else _padded_part_count(lengths, options)
         # A step too small for tight parts is a sample of all lengths, packed up to its budget.
-        is_sample = self.parts < _PARTS and options.mixes_lengths and options.buckets is None
+        is_sample = each_step < _PARTS and options.mixes_lengths and options.buckets is None
         if options.packed or is_sample:
-            self._pack_parts()
+            self._parts = _packed_parts(lengths, options)
         else:
-            self._pad_parts(mix=mix)
-        self.count = len(self._parts.cost) // self.parts
+            self._parts = _padded_parts(lengths, options, each_step, mix=mix and options.shuffle)
+        self.parts = self._parts.each_step
+        self.count = divide_up(len(self._parts.batches.cost), self.parts)
         self.whole_steps = float(self.count)
 
     def draw(self, seed: int, epoch: int) -> Steps:
         rng = epoch_stream(self._options, seed, epoch)
         places, bounds = self._places(rng)
-        if not self._options.shuffle:
-            members = self._parts.members[self._first_place :]
-        elif self._similar is not None:
-            members = self._similar.trade(rng)[self._parts.members[self._first_place :]]
-        else:
-            members = self._batcher.draw(rng).members
+        members = self._parts.draw(rng) if self._options.shuffle else self._parts.batches.members
         return Steps(members[places], bounds)
 
     def most_batches(self, longest: Floats, options: PlanOptions, edges: Floats | None) -> int:
         """The batches that any step of any epoch can be split into, if no example is longer than `longest`."""
         places, bounds = self._places(np.random.default_rng(0))
-        worst = np.minimum(self._longest[places], longest)
+        worst = np.minimum(self._parts.worst_lengths[places], longest)
         return int(fewest_batches(worst, bounds, options, edges).max())
-
-    @property
-    def _first_place(self) -> int:
-        return int(self._parts.bounds[self._parts.fillers])
-
-    def _pad_parts(self, *, mix: bool) -> None:
-        self._part_options = _part_options(self._lengths, self._options, self.parts)
-        self._batcher = PaddedBatcher(self._lengths, self._part_options, self.parts, mix=mix and self._options.shuffle)
-        self._longest = self._batcher.worst_lengths(self._lengths)
-        self._parts = self._batcher.draw(None).with_fillers(self._lengths, self.parts)
-
-    def _pack_parts(self) -> None:
-        self._similar = SimilarLengths(self._lengths)
-        longest = self._similar.longest
-        parts = self._packed(longest, _PARTS) if self._options.packed else None
-        self.parts = 1 if parts is None else _PARTS
-        parts = parts or self._packed(longest, 1)
-        assert parts is not None
-        if not self._options.packed:
-            by_length = sort_within_groups(both_sides(longest)[parts.members], parts.bounds)
-            parts = replace(parts, members=parts.members[by_length])
-        self._longest = longest[parts.members]
-        self._parts = parts.with_fillers(self._lengths, self.parts)
-
-    def _packed(self, lengths: Floats, parts: int) -> Batches | None:
-        """The packed parts, or None if steps of so many parts would be over their budget or far under it."""
-        options = self._part_options = replace(_part_options(lengths, self._options, parts), packed=True)
-        if parts > 1 and over_budget(lengths, options).any():
-            return None
-        packs = batcher_for(lengths, options, parts, mix=False).draw(None)
-        # The packs that round the epoch up to whole steps say nothing of how well the examples fit.
-        needed = max(1, len(packs.cost) - parts)
-        if parts > 1 and _total_share(lengths, options) < _LEAST_FILL * needed:
-            return None
-        return packs
 
     def _places(self, rng: np.random.Generator) -> tuple[Ints, Ints]:
         """The places in the parts, step by step in an epoch's order, and where each step's begin."""
-        parts = self._parts
-        rows, _ = arrange(parts, self._lengths, self._part_options, self.parts, 1, rng)
+        parts = self._parts.batches.with_fillers(self._lengths, self.parts)
+        rows, _ = arrange(parts, self._lengths, self._parts.options, replicas=self.parts, accumulation=1, rng=rng)
+        # A step's parts come in one order in every epoch, from the longest down if they are padded.
         ids = np.sort(rows, axis=1).ravel()
+        step_bounds = np.arange(0, len(ids) + 1, self.parts)
         if parts.longest is not None:
-            row_bounds = np.arange(0, rows.size + 1, self.parts)
-            ids = ids[sort_within_groups(both_sides(parts.longest)[ids], row_bounds)]
+            ids = ids[sort_within_groups(both_sides(parts.longest)[ids], step_bounds)]
         sizes = np.where(ids < parts.fillers, 0, parts.sizes[ids])
-        places = ranges(parts.bounds[ids] - self._first_place, sizes)
-        return places, bounds_of(sizes.reshape(rows.shape).sum(axis=1))
+        places = ranges(parts.bounds[ids] - parts.fillers, sizes)  # each filler took one place
+        return places, bounds_of(sizes)[step_bounds]
+
+
+def _padded_parts(lengths: Floats, options: PlanOptions, each_step: int, *, mix: bool) -> _Parts:
+    part_options = _part_options(lengths, options, each_step)
+    batcher = PaddedBatcher(lengths, part_options, each_step, mix=mix)
+    return _Parts(
+        batches=batcher.draw(None),
+        options=part_options,
+        each_step=each_step,
+        worst_lengths=batcher.worst_lengths(lengths),
+        draw=partial(_drawn_members, batcher),
+    )
+
+
+def _packed_parts(lengths: Floats, options: PlanOptions) -> _Parts:
+    """Packs once, by lengths that are rounded up a little, so that like examples can trade places in any epoch."""
+    similar = SimilarLengths(lengths)
+    rounded = similar.longest
+    for each_step in (_PARTS, 1) if options.packed else (1,):
+        part_options = replace(_part_options(rounded, options, each_step), packed=True)
+        if each_step > 1 and over_budget(rounded, part_options).any():
+            continue
+        packs = batcher_for(rounded, part_options, each_step, mix=False).draw(None)
+        # The packs that round the epoch up to whole steps say nothing of how well the examples fit.
+        needed = max(1, len(packs.cost) - each_step)
+        if _total_share(rounded, part_options) >= _LEAST_FILL * needed:
+            break
+
+    if not options.packed:
+        by_length = sort_within_groups(both_sides(rounded)[packs.members], packs.bounds)
+        packs = replace(packs, members=packs.members[by_length])
+    return _Parts(
+        batches=packs,
+        options=part_options,
+        each_step=each_step,
+        worst_lengths=rounded[packs.members],
+        draw=partial(similar.trade, packs.members),
+    )
+
+
+def _drawn_members(batcher: PaddedBatcher, rng: np.random.Generator) -> Ints:
+    return batcher.draw(rng).members
 
 
 def _part_options(lengths: Floats, options: PlanOptions, parts: int) -> PlanOptions:
@@ -134,7 +150,7 @@ def _part_options(lengths: Floats, options: PlanOptions, parts: int) -> PlanOpti
     return options
 
 
-def _part_count(lengths: Floats, options: PlanOptions) -> int:
+def _padded_part_count(lengths: Floats, options: PlanOptions) -> int:
     """The most padded parts, up to eight, that each hold any example and together nearly fill a step."""
     sample = padded_lengths(lengths[:: max(1, len(lengths) // 10_000)], options)
     for parts in range(_PARTS, 1, -1):
