@@ -74,6 +74,7 @@ def test_weights_assigned_between_epochs():
         mix.weights = weights
         steps = run(loaders)
         trained += steps
+        assert len(steps) == len(loaders[0])
         assert dict.fromkeys(SIZES, 0) | shares_in(steps) == pytest.approx(weights, abs=0.001)
         assert unevenness(trained) <= 1
 

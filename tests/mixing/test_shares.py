@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset
 
 from rankwise import BucketLoader, Buckets, DistributedBucketSampler, FixedShapes, Mix, find_max_tokens
+from rankwise.sources.mixed.draws import Lineup
+from rankwise.sources.mixed.quotas import Quota
 from tests.mixing.corpora import (
     SIZES,
     WEIGHTS,
@@ -45,6 +47,7 @@ def test_every_epoch_meets_the_shares_in_as_many_batches_and_goes_through_each_s
         assert len(examples_in(steps)) == sum(SIZES.values())
         assert shares_in(steps) == pytest.approx(WEIGHTS, abs=0.001)
         assert unevenness(trained) <= 1
+        assert unevenness(steps) <= 1
     all_batches = [batch for step in trained for batch in step]
     for lengths in ([length for *_, length in batch] for batch in all_batches):
         assert (sum(lengths) if "packed" in options else len(lengths) * max(lengths)) <= 600
@@ -76,11 +79,26 @@ def test_any_mix_keeps_its_length_and_its_budget(sources, replicas, sides, packe
         assert cost <= max_tokens or len(lengths) == 1
 
 
+@pytest.mark.parametrize("size", [2, 7, 34, 100, 233, 611, pytest.param(5000, marks=pytest.mark.slow)])
+def test_any_run_of_turns_is_as_even_over_the_lengths_as_the_slots_assume(size):
+    for count in range(1, size, 1 + size // 60):
+        lineup = Lineup(Quota(np.arange(size), None, count), np.arange(size, dtype=float))
+        for start in np.linspace(0, 1, 20, endpoint=False):
+            draws = lineup.draw_least_seen(np.zeros(size, dtype=int), count, start=start)
+            assert np.abs(np.cumsum(draws) - lineup.expected[1:]).max() <= lineup.deviation
+
+
+def test_within_an_epoch_repeats_come_late():
+    steps = run(ranks_of(mix_of({"web": 4000, "code": 1000}, weights={"web": 2, "code": 3})))
+    first_thousand = [example for example in examples_in(steps) if example[0] == "code"][:1000]
+    assert len(set(first_thousand)) > 780  # in random order, three copies of each would give 704
+
+
 def test_each_optimizer_step_is_near_the_shares():
     steps = run(ranks_of(mix_of({"web": 4000, "books": 1000, "code": 400}, weights=WEIGHTS), step_tokens=16_000))
     gaps = [abs(shares_in([step]).get(name, 0) - share) for step in steps for name, share in WEIGHTS.items()]
     random_gap = np.sqrt(2 / np.pi * 0.21 / (len(examples_in(steps)) / len(steps)))  # of a step drawn at random
-    assert np.mean(gaps) < 2 * random_gap
+    assert np.mean(gaps) < 1.2 * random_gap
 
 
 def test_a_temperature_evens_out_the_sizes_or_the_weights():

@@ -4,9 +4,9 @@ An epoch of a mix holds other examples each time, but must have the same number 
 slots, whose lengths stay the same, and each epoch's examples are put into slots that are at least as long.
 
     quotas    how many examples each source gives to an epoch
-    groups    each source's examples, in small groups of like length that share some slots
     draws     which examples an epoch holds, given how often each has been trained
-    slots     the slots' lengths, and which example goes into which
+    slots     the slots' lengths
+    filling   which example goes into which slot
     planner   joins these with the planner of plain data
     repeats   plans `Buckets(repeats=...)` in the same way
     progress  what a checkpoint holds

@@ -1,52 +1,84 @@
 """Chooses how often each of a source's examples is in an epoch.
 
-The draws from the shortest groups, however many of those are taken, are always within one of their average. That is
-what lets every epoch fill the same slots.
+The draws are spread evenly over the source's lengths. However many of its shortest examples one looks at, their
+draws are within `Lineup.deviation` of the average. That is what lets every epoch fill the same slots.
 """
 
+import math
 from bisect import bisect_right
+from functools import cached_property
 
 import numpy as np
 
-from rankwise.planning.arrays import Ints
-from rankwise.sources.mixed.groups import Groups
+from rankwise.planning.arrays import Floats, Ints, ascending, sort_exactly
+from rankwise.sources.mixed.quotas import Quota
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+_DRAWS_IN_A_RUN = 8  # about as many as may take one draw's place
 
 
-def draw_least_seen(seen: Ints, bounds: Ints, count: int) -> Ints:
-    """`count` draws, of which none repeats an example while another has been seen less often.
+class Lineup:
+    """One source's examples in order of length.
 
-    `seen` says how often each example has been trained. The examples are in groups between `bounds`, and those of a
-    group take turns in their order.
+    Attributes:
+        count: The source's draws in an epoch.
+        examples: Indices into the whole mix.
+        weights: One for each of them, or None if all weigh the same.
+        expected: How many of an epoch's draws come before each example, on average, and last of all `count`.
     """
-    level = _level_reached(seen, count)
-    draws = np.maximum(level - seen, 0)
-    extra = count - int(draws.sum())
 
-    # The extra draws begin the next time through the source. Each group should be equally far through that.
-    is_ahead = seen > level
-    ahead = np.add.reduceat(is_ahead, bounds[:-1], dtype=np.int64)
-    due = np.diff(bounds * (int(ahead.sum()) + extra) // len(seen))
-    wanted = np.maximum(due - ahead, 0)
-    if wanted.sum() > extra:  # an epoch that was cut short has left some groups further ahead than is due
-        wanted = np.diff(np.cumsum(wanted) * extra // wanted.sum(), prepend=0)
+    def __init__(self, quota: Quota, lengths: Floats) -> None:
+        order = length_order(lengths[quota.examples], run=_DRAWS_IN_A_RUN * len(quota.examples) / quota.count)
+        self.count = quota.count
+        self.examples = quota.examples[order]
+        self.weights = None if quota.weights is None else quota.weights[order]
+        sums = np.arange(len(order) + 1.0) if self.weights is None else np.concatenate([[0], np.cumsum(self.weights)])
+        self.expected = np.minimum(sums * self.count / sums[-1], self.count)
+        self.expected[-1] = self.count
 
-    waiting = np.cumsum(~is_ahead)
-    waiting_before_group = np.concatenate([[0], waiting])[bounds[:-1]]
-    has_turn = waiting <= np.repeat(waiting_before_group + wanted, np.diff(bounds))
-    return draws + (has_turn & ~is_ahead)
+    @cached_property
+    def deviation(self) -> float:
+        """The most by which an epoch's draws before any example differ from `expected`."""
+        if self.weights is not None:
+            return 0 if np.array_equal(self.expected, np.round(self.expected)) else 1 - 1e-9
+        extra = self.count % len(self.examples)
+        # The discrepancy of multiples of the golden ratio grows with the logarithm. A test checks these constants.
+        return 1.3 + 0.33 * math.log(min(extra, len(self.examples) - extra)) if extra else 0
+
+    def draw(self, seen: Ints, *, start: float, epoch: int) -> Ints:
+        """How often each example is in an epoch, given how often each has been trained. `start` is from 0 to 1."""
+        if self.weights is None:
+            return self.draw_least_seen(seen, self.count, start=start)
+        # Systematic sampling. Its offset moves by the golden ratio, so that the roundings of a few epochs cancel.
+        offset = (start + epoch * _GOLDEN_RATIO) % 1
+        whole = np.floor(self.expected)
+        return np.diff(whole + (self.expected - whole > offset)).astype(np.int64)
+
+    def draw_least_seen(self, seen: Ints, count: int, *, start: float) -> Ints:
+        """`count` draws, of which none repeats an example while another has been seen less often."""
+        level = _level_reached(seen, count)
+        draws = np.maximum(level - seen, 0)
+        extra = count - int(draws.sum())
+        if extra:
+            turns = np.roll(self._turns, -int(start * len(seen)))
+            draws[turns[seen[turns] <= level][:extra]] += 1
+        return draws
+
+    @cached_property
+    def _turns(self) -> Ints:
+        """A circular order of the examples in which every run is spread evenly over their lengths."""
+        return ascending(np.arange(len(self.examples)) * _GOLDEN_RATIO % 1)
 
 
-def draw_by_weight(groups: Groups, *, start: float, epoch: int) -> Ints:
-    """Each example's average number of draws, rounded up or down. `start` is a random number from 0 to 1.
-
-    This is systematic sampling. Its offset moves by the golden ratio, so that the roundings of a few epochs cancel.
-    """
-    offset = (start + epoch * _GOLDEN_RATIO) % 1
-    expected = groups.expected_before(np.arange(len(groups.order) + 1))
-    whole = np.floor(expected)
-    return np.diff(whole + (expected - whole > offset)).astype(np.int64)
+def length_order(lengths: Floats, *, run: float) -> Ints:
+    """An order in which neighbours are alike in length. With two sides, it is made for `run` neighbours at a time."""
+    if lengths.ndim == 1:
+        return sort_exactly(lengths)[0]
+    # Strips of the first side, which go up and down the second in turn.
+    strip_count = max(1, round(math.sqrt(len(lengths) / run)))
+    strips = np.empty(len(lengths), dtype=np.int64)
+    strips[ascending(lengths[:, 0])] = np.arange(len(lengths)) * strip_count // len(lengths)
+    return np.lexsort((np.where(strips % 2, -lengths[:, 1], lengths[:, 1]), strips))
 
 
 def _level_reached(seen: Ints, count: int) -> int:

@@ -6,18 +6,18 @@ from functools import cached_property
 import numpy as np
 
 from rankwise.planning import EpochPlan, Planner, PlanOptions, StepSize
-from rankwise.planning.arrays import Bools, Floats, Ints, bounds_of, index_type
+from rankwise.planning.arrays import Bools, Floats, Ints, index_type, sort_exactly
 from rankwise.planning.cost import both_sides, over_budget
 from rankwise.planning.strata import FAIR_STRATA
-from rankwise.sources.mixed.draws import draw_by_weight, draw_least_seen
-from rankwise.sources.mixed.groups import Groups, make_groups
+from rankwise.sources.mixed.draws import Lineup
+from rankwise.sources.mixed.filling import due_times, match_in_time, part_copies
 from rankwise.sources.mixed.quotas import Quota
-from rankwise.sources.mixed.slots import fill, fits, slot_lengths
+from rankwise.sources.mixed.slots import Slots, make_slots
 
 WorstBatches = tuple[list[tuple[list[int], tuple[int, ...] | None]], float]
 
 # Keys of random streams, apart from those in rankwise.planning.seeds.
-_TURNS, _FILLING, _SCRAMBLING = range(100, 103)
+_TURNS, _FILLING = range(100, 102)
 
 
 def usable_examples(lengths: Floats, options: PlanOptions, kept: StepSize | None = None) -> Bools:
@@ -54,113 +54,86 @@ class MixPlanner:
         self._replicas = replicas
         self._accumulation = accumulation
         self._kept = kept if options.step_tokens is None else None
-        first_options = _as_first_planned(options, self._kept)
-        self._groups = make_groups(quotas, lengths, first_options, _one_batch(first_options))
+        self._lineups = [Lineup(quota, lengths) for quota in quotas]
         self._real_length = sum(float(quota.rates @ both_sides(lengths[quota.examples])) for quota in quotas)
-        self._turns: tuple[int, list[Ints]] | None = None
 
     @cached_property
-    def slots(self) -> Planner:
+    def of_slots(self) -> Planner:
         """The planner of the slots. Its `steps` and `accumulation` are the mix's."""
-        return Planner(
-            self._scrambled_lengths, self._options, self._replicas, accumulation=self._accumulation, kept=self._kept
-        )
+        lengths = self._slots.lengths
+        return Planner(lengths, self._options, self._replicas, accumulation=self._accumulation, kept=self._kept)
 
     @property
     def mean_step(self) -> tuple[float, float]:
         """The examples and the real length of a mean optimizer step."""
-        examples, _ = self.slots.mean_step
-        return examples, examples * self._real_length / max(len(self._scrambled), 1)
+        examples, _ = self.of_slots.mean_step
+        return examples, examples * self._real_length / max(self.of_slots.items, 1)
 
     def seen_before(self, seed: int, epoch: int) -> Ints:
         """Marks the examples that are one ahead of the rest of their source after so many whole epochs."""
         seen = np.zeros(len(self._lengths), dtype=np.int64)
-        for groups, turns in zip(self._groups, self._turn_orders(seed), strict=True):
-            ahead = groups.count * epoch % len(turns)
-            if groups.weights is None and ahead:
-                seen[turns] = draw_least_seen(seen[turns], groups.bounds, ahead)
+        for lineup in self._lineups:
+            ahead = lineup.count * epoch % len(lineup.examples)
+            if lineup.weights is None and ahead:
+                seen[lineup.examples] = lineup.draw_least_seen(seen[lineup.examples], ahead, start=self._start(seed))
         return seen
 
     def rebased(self, seen: Ints) -> Ints:
         """`seen`, less the times that each source has been gone through whole."""
         seen = seen.copy()
-        for groups in self._groups:
-            own = seen[groups.order]
-            seen[groups.order] = own - own.min() if groups.weights is None else 0
+        for lineup in self._lineups:
+            own = seen[lineup.examples]
+            seen[lineup.examples] = own - own.min() if lineup.weights is None else 0
         return seen
 
     def draw(self, seen: Ints, seed: int, epoch: int) -> Ints:
         """How often each example is in the epoch, given how often each has been trained before it."""
         draws = np.zeros(len(self._lengths), dtype=np.int64)
-        start = self._stream(seed, _TURNS).random()
-        for groups, turns in zip(self._groups, self._turn_orders(seed), strict=True):
-            if groups.weights is None:
-                draws[turns] = draw_least_seen(seen[turns], groups.bounds, groups.count)
-            else:
-                draws[groups.order] = draw_by_weight(groups, start=start, epoch=epoch)
+        for lineup in self._lineups:
+            draws[lineup.examples] = lineup.draw(seen[lineup.examples], start=self._start(seed), epoch=epoch)
         return draws
 
     def fits(self, draws: Ints) -> bool:
-        """Whether these draws fill the slots. Those of `draw` do, unless the epoch before was out of the ordinary."""
-        if draws.sum() != len(self._scrambled):
+        """Whether these draws fill the slots. Those of `draw` do, unless an earlier epoch was cut short."""
+        counts = [lineup.count for lineup in self._lineups]
+        if draws.sum() != sum(counts) or [draws[lineup.examples].sum() for lineup in self._lineups] != counts:
             return False
-        return all(fits(groups, own, draws) for groups, own in zip(self._groups, self._slot_lengths, strict=True))
+        return bool(np.all(self._lengths[self._first_filling(draws)] <= self._slots.lengths))
 
     def plan(self, draws: Ints, seen: Ints, seed: int, epoch: int) -> EpochPlan:
         """All ranks' batches of draws that fit. Its members are indices into the mix."""
-        plan = self.slots.plan(seed, epoch)
-        if not self._groups:
-            return plan
-        times = np.zeros(len(self._scrambled), dtype=np.int64)
-        if draws.max() > 1:
-            times[self._scrambled] = self._times(plan, seed, epoch)
-        rng = self._stream(seed, _FILLING, epoch if self._options.shuffle else 0)
-        own_times = np.split(times, bounds_of(np.array([groups.count for groups in self._groups]))[1:-1])
-        filled = [fill(groups, draws, seen, own, rng) for groups, own in zip(self._groups, own_times, strict=True)]
-        members = np.concatenate(filled).astype(index_type(len(self._lengths)))[self._scrambled][plan.members]
+        plan = self.of_slots.plan(seed, epoch)
+        examples = self._first_filling(draws)
+        bounds = self._slots.bounds
+        if len(bounds) - 1 < len(examples):  # some group has a choice
+            rng = self._stream(seed, _FILLING, epoch if self._options.shuffle else 0)
+            due = [due_times(lineup, draws[lineup.examples], seen[lineup.examples], rng) for lineup in self._lineups]
+            times = self._times(plan, seed, epoch)
+            examples = match_in_time(examples, np.concatenate(due)[self._slots.draws], times, bounds)
+            part_copies(examples, times, bounds, rng)
+        members = examples[plan.members]
         return replace(plan, members=members, items=members)
 
     def worst_batches(self) -> WorstBatches:
-        """As `Planner.worst_batches`, with the longest example that each slot can get."""
-        examples = []
-        for groups, lengths in zip(self._groups, self._slot_lengths, strict=True):
-            by_length = groups.order[np.argsort(both_sides(self._lengths[groups.order]), kind="stable")]
-            places = np.searchsorted(both_sides(self._lengths[by_length]), both_sides(lengths), side="right") - 1
-            examples.append(by_length[places])
-        longest = np.concatenate(examples)[self._scrambled]
-        batches, cost = self.slots.worst_batches()
-        return [(longest[slots].tolist(), shape) for slots, shape in batches], cost
+        """As `Planner.worst_batches`, with the longest example that fits each slot."""
+        examples = np.concatenate([lineup.examples for lineup in self._lineups])
+        order, ordered = sort_exactly(both_sides(self._lengths[examples]))
+        batches, cost = self.of_slots.worst_batches()
+        worst = []
+        for slots, shape in batches:
+            places = np.searchsorted(ordered, both_sides(self._slots.lengths[slots]), side="right") - 1
+            worst.append((examples[order[places]].tolist(), shape))
+        return worst, cost
 
     @cached_property
-    def _slot_lengths(self) -> list[Floats]:
-        """Of each source's slots."""
-        longest_of_kind: dict[int, Floats] = {}
-        for groups in self._groups:
-            for kind in range(groups.kinds[0], groups.kinds[-1] + 1):
-                longest = groups.longest[groups.kinds == kind].max(axis=0, initial=0)
-                longest_of_kind[kind] = np.maximum(longest, longest_of_kind.get(kind, 0))
-        packed = self._options.packed
-        return [slot_lengths(groups, longest_of_kind=longest_of_kind, packed=packed) for groups in self._groups]
+    def _slots(self) -> Slots:
+        options = _as_first_planned(self._options, self._kept)
+        return make_slots(self._lineups, self._lengths, options, _one_batch(options))
 
-    @cached_property
-    def _scrambled(self) -> Ints:
-        """The order in which the planner gets the slots. It keeps ties in order, which must not part the sources."""
-        slots = sum(groups.count for groups in self._groups)
-        return self._stream(0, _SCRAMBLING).permutation(np.arange(slots, dtype=index_type(slots)))
-
-    @cached_property
-    def _scrambled_lengths(self) -> Floats:
-        return np.concatenate([self._lengths[:0], *self._slot_lengths])[self._scrambled]
-
-    def _turn_orders(self, seed: int) -> list[Ints]:
-        """Each source's examples, group by group, in the order in which they take turns in all epochs."""
-        if self._turns is None or self._turns[0] != seed:
-            rng = self._stream(seed, _TURNS, 0)
-            self._turns = (
-                seed,
-                [groups.shuffled(rng) if _takes_turns(groups) else groups.order for groups in self._groups],
-            )
-        return self._turns[1]
+    def _first_filling(self, draws: Ints) -> Ints:
+        """The example that each slot starts with, before any trade places."""
+        drawn = [np.repeat(lineup.examples, draws[lineup.examples]) for lineup in self._lineups]
+        return np.concatenate([draws[:0], *drawn], dtype=index_type(len(draws)))[self._slots.draws]
 
     def _times(self, plan: EpochPlan, seed: int, epoch: int) -> Ints:
         """When each slot is trained. Where the optimizer steps do not depend on the ranks, neither does this."""
@@ -169,8 +142,8 @@ class MixPlanner:
         batch_times = np.empty(len(plan.bounds) - 1, dtype=np.int64)
         batch_times[plan.table.ravel()] = np.arange(plan.table.size)
         if self._options.step_tokens is not None:
-            batch_times //= self._replicas * self.slots.accumulation
-        times = np.zeros(len(self._scrambled), dtype=np.int64)
+            batch_times //= self._replicas * self.of_slots.accumulation
+        times = np.zeros(self.of_slots.items, dtype=np.int64)
         first_real = plan.bounds[plan.fillers]
         times[plan.members[first_real:]] = np.repeat(batch_times, np.diff(plan.bounds))[first_real:]
         return times
@@ -180,15 +153,14 @@ class MixPlanner:
         """The planner of the run whose optimizer steps are kept."""
         assert self._kept is not None
         options = _as_first_planned(self._options, self._kept)
-        return Planner(self._scrambled_lengths, options, self._kept.replicas, accumulation=self._kept.accumulation)
+        return Planner(self._slots.lengths, options, self._kept.replicas, accumulation=self._kept.accumulation)
+
+    def _start(self, seed: int) -> float:
+        """Where the examples of a source begin to take turns, from 0 to 1."""
+        return self._stream(seed, _TURNS).random()
 
     def _stream(self, seed: int, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(seed if self._options.shuffle else 0, spawn_key=key))
-
-
-def _takes_turns(groups: Groups) -> bool:
-    """Whether an epoch holds some of a source's examples more often than others, by turns."""
-    return groups.weights is None and groups.count % len(groups.order) > 0
 
 
 def _as_first_planned(options: PlanOptions, kept: StepSize | None) -> PlanOptions:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankwise.planning import EpochPlan
-from rankwise.planning.arrays import Floats, Ints
+from rankwise.planning.arrays import Floats, Ints, ranges
 from rankwise.sources.mixed.planner import MixPlanner
 from rankwise.sources.planned import PlannedRows, ScheduleProgress
 from rankwise.state.bitmaps import decode_bits, encode_bits
@@ -60,7 +60,7 @@ class MixRows(PlannedRows):
         draws: Ints,
         weights: list[str],
     ) -> None:
-        super().__init__(planner.slots, plan, lengths, packed=packed, skipped=None)
+        super().__init__(planner.of_slots, plan, lengths, packed=packed, skipped=None)
         self.mean_step = planner.mean_step
         self.history = history
         self.draws = draws
@@ -69,6 +69,12 @@ class MixRows(PlannedRows):
     def trained_before(self, row: int) -> Ints:
         """How often each example is in the earlier rows."""
         return np.bincount(self.plan.items_before(row), minlength=len(self.draws))
+
+    def examples_at(self, row: int) -> Ints:
+        """The examples of all ranks' batches in one row, fillers left out."""
+        plan = self.plan
+        batches = plan.table[row][plan.table[row] >= plan.fillers]
+        return plan.members[ranges(plan.bounds[batches], plan.bounds[batches + 1] - plan.bounds[batches])]
 
     @cached_property
     def saved_sources(self) -> dict[str, Any]:

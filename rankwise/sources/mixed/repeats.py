@@ -36,8 +36,8 @@ class RepeatPlanner:
         quotas = exact_quotas(members, self._draws)
         self._planner = MixPlanner(quotas, lengths, once, replicas, accumulation=accumulation, kept=kept)
         self.items = len(examples)
-        self.steps = self._planner.slots.steps
-        self.accumulation = self._planner.slots.accumulation
+        self.steps = self._planner.of_slots.steps
+        self.accumulation = self._planner.of_slots.accumulation
         self.mean_step = self._planner.mean_step
 
     def plan(self, seed: int, epoch: int) -> EpochPlan:

@@ -1,90 +1,103 @@
-"""A slot is a place for one example in an epoch. It has a length, and takes an example that is no longer."""
+"""A slot is a place for one example in an epoch. It has a length, and takes any example that is no longer.
+
+Batches are cut by length, so the copies of an example would share one if their slots had its own length. They get
+longer ones, about a batch apart. A few neighbouring slots then make a group of one length, whose examples may trade
+places.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, group_numbers
-from rankwise.sources.mixed.groups import Groups
+from rankwise.planning import Buckets, PlanOptions
+from rankwise.planning.arrays import Floats, Ints, ascending, group_numbers, run_starts
+from rankwise.planning.cost import over_budget, size_limits
+from rankwise.sources.mixed.draws import Lineup, length_order
 
-# After a change of weights some groups are a few draws behind, and catch up in slots that are this much too long.
-_MOST_SPARE_SLOTS = 4
-_SLOTS_FOR_EACH_SPARE = 500
-# A group's slots all have one length unless its examples repeat more often than this.
-_MOST_DRAWS_UNSPREAD = 2
-
-
-def slot_lengths(groups: Groups, *, longest_of_kind: dict[int, Floats], packed: bool) -> Floats:
-    """The lengths of one source's slots, group after group. `longest_of_kind` is over the whole mix."""
-    expected = groups.expected_before(groups.bounds[1:])
-    slots = np.arange(groups.count)
-    # A group's draws are rounded up in one epoch and down in another, so a slot may serve two groups.
-    lower = np.searchsorted(np.ceil(expected), slots, side="right")
-    upper = np.searchsorted(np.floor(expected), slots, side="right")
-    lengths = np.maximum(groups.longest[lower], groups.longest[upper])
-    if groups.most_draws > _MOST_DRAWS_UNSPREAD and not packed:
-        lengths = np.maximum(lengths, _spread(groups, lower, longest_of_kind))
-    is_one_run = lengths.ndim == 1 and groups.kinds[0] == groups.kinds[-1]
-    if is_one_run and groups.count % len(groups.order) and groups.weights is None:
-        spare = min(_MOST_SPARE_SLOTS, groups.count // _SLOTS_FOR_EACH_SPARE)
-        lengths = lengths[np.minimum(slots + spare, groups.count - 1)]
-    return lengths
+GROUP_SIZE = 16  # a power of two
+# Copies are two batches apart, less this many over all of them: the planner's own mixing spreads a few far enough.
+_SPREAD_BY_MIXING = 6
+# With two sides, the strips of the order are made for this many batches, as the planner's own are about as wide.
+_BATCHES_IN_A_RUN = 3
+# The share of all slots that may be lengthened to make batches for the copies of the very longest examples.
+_MOST_LENGTHENED = 0.25
 
 
-def _spread(groups: Groups, slot_groups: Ints, longest_of_kind: dict[int, Floats]) -> Floats:
-    """Lengths that rise evenly from each group's longest to the next group's.
+@dataclass(frozen=True, eq=False)
+class Slots:
+    """The slots of an epoch, from short to long. Group `i` is the slots from `bounds[i]` to `bounds[i + 1]`."""
 
-    Many slots of one length would fill batches by themselves, and such batches would hold one source alone.
-    """
-    longest = groups.longest
-    following = np.concatenate([longest[1:], longest[-1:]])
-    for last in np.flatnonzero(np.diff(groups.kinds, append=-1)).tolist():
-        width = longest[last] - longest[max(last - 1, 0)]
-        following[last] = np.minimum(longest[last] + width, longest_of_kind[int(groups.kinds[last])])
-    sizes = np.bincount(slot_groups, minlength=len(longest))
-    depth = (np.arange(groups.count) - bounds_of(sizes)[slot_groups]) / sizes[slot_groups]
-    if longest.ndim == 2:
-        depth = depth[:, None]
-    rise = depth * np.maximum(following - longest, 0)[slot_groups]
-    # Between two whole lengths there would be no slots of other sources.
-    is_whole = np.all(longest == np.floor(longest))
-    return longest[slot_groups] + (np.floor(rise) if is_whole else rise)
+    lengths: Floats
+    bounds: Ints
+    draws: Ints  # the draw that each slot starts with; draws are counted source by source, in order of length
 
 
-def fits(groups: Groups, lengths: Floats, draws: Ints) -> bool:
-    """Whether these draws, given for the whole mix, fill the source's slots, which have these lengths."""
-    by_group = np.add.reduceat(draws[groups.order], groups.bounds[:-1])
-    if by_group.sum() != groups.count:
-        return False
-    return bool(np.all(np.repeat(groups.longest, by_group, axis=0) <= lengths))
+def make_slots(lineups: list[Lineup], lengths: Floats, options: PlanOptions, batch: PlanOptions) -> Slots:
+    """The slots that any epoch's draws fit. `batch` says how many examples a batch holds."""
+    longest = np.concatenate([lengths[:0], *(_longest_draws(lineup, lengths) for lineup in lineups)])
+    count = len(longest)
+    if all(lineup.count == len(lineup.examples) and lineup.weights is None for lineup in lineups):
+        return Slots(longest, np.arange(count + 1), np.arange(count))
+
+    # Scrambled first, so that the sources are interleaved where lengths are equal.
+    draws = np.random.default_rng(0).permutation(count)
+    usual_size = float(np.median(size_limits(longest[draws[:1024]], batch)))
+    draws = draws[length_order(longest[draws], run=_BATCHES_IN_A_RUN * usual_size)]
+    kinds = _kinds(longest[draws], options)
+    by_kind = ascending(kinds)
+    draws, kinds = draws[by_kind], kinds[by_kind]
+    copies, numbers = (np.concatenate(parts) for parts in zip(*map(_copies_of_draws, lineups), strict=True))
+    slot_lengths = longest[draws]
+    starts = []
+    for start, stop in pairwise([*run_starts(kinds).tolist(), count]):
+        starts.append(np.arange(start, stop, GROUP_SIZE))
+        own = draws[start:stop]
+        if options.packed or copies[own].max() == 1:
+            continue
+        own[:] = own[_staggered(copies[own], numbers[own], size_limits(longest[own], batch), mixes=options.shuffle)]
+        # The copies of the longest examples have been moved down, and need batches of their length there.
+        slot_lengths[start:stop] = np.maximum.accumulate(longest[own]) if lengths.ndim == 1 else longest[own]
+    bounds = np.append(np.concatenate(starts), count)
+    return Slots(np.maximum.reduceat(slot_lengths, bounds[:-1])[group_numbers(bounds)], bounds, draws)
 
 
-def fill(groups: Groups, draws: Ints, seen: Ints, times: Ints, rng: np.random.Generator) -> Ints:
-    """The example in each of a source's slots. `times` says when each slot is trained.
-
-    The examples of a group take turns, so that the copies of one are as far apart in time as they can be.
-    """
-    own_draws = draws[groups.order]
-    if own_draws.max() <= 1:
-        return groups.order[own_draws > 0]
-    example_groups = group_numbers(groups.bounds)
-    copy_bounds = bounds_of(own_draws)
-    places = group_numbers(copy_bounds)  # of each copy's example, in `groups.order`
-    copy_numbers = np.arange(groups.count) - copy_bounds[places]
-    turns = rng.random(len(own_draws))
-    if groups.weights is None:
-        # Round after round in one order, in which those that are drawn most, and then those seen least, are first.
-        own_seen = seen[groups.order]
-        turns = (own_draws.max() - own_draws + (own_seen + turns) / (own_seen.max() + 1)) / (np.ptp(own_draws) + 1)
-        due = (copy_numbers + turns[places]) / own_draws.max()
-    else:
-        due = (copy_numbers + turns[places]) / own_draws[places]
-    slot_groups = example_groups[places]
-    examples = np.empty(groups.count, dtype=groups.order.dtype)
-    examples[_sort_by_group(slot_groups, times / (times.max() + 1))] = groups.order[
-        places[_sort_by_group(slot_groups, due)]
-    ]
-    return examples
+def _longest_draws(lineup: Lineup, lengths: Floats) -> Floats:
+    """The longest that each of a source's draws can be in any epoch, with the draws in order of length."""
+    own = lengths[lineup.examples]
+    draws = np.arange(lineup.count)
+    last = np.searchsorted(lineup.expected[:-1], draws + lineup.deviation, side="right") - 1
+    if own.ndim == 1:
+        return own[last]
+    first = np.searchsorted(lineup.expected[1:], draws + 1 - lineup.deviation)
+    ranges = np.stack([np.minimum(first, last), last + 1], axis=1).ravel()
+    return np.maximum.reduceat(np.concatenate([own, own[-1:]]), ranges)[::2]
 
 
-def _sort_by_group(groups: Ints, fractions: Floats) -> Ints:
-    """Indices that sort by group, and within a group by a number from 0 to 1."""
-    return ascending(groups + fractions / 2)
+def _copies_of_draws(lineup: Lineup) -> tuple[Ints, Ints]:
+    """For each of a source's draws, the most copies that its example has in an epoch, and which of them it is."""
+    draws = np.arange(lineup.count)
+    rates = np.diff(lineup.expected)
+    places = np.searchsorted(lineup.expected[1:], draws + 0.5)
+    copies = np.maximum(np.ceil(rates[places] - 1e-6), 1).astype(np.int64)
+    return copies, draws % copies
+
+
+def _kinds(lengths: Floats, options: PlanOptions) -> Ints:
+    """A number for each length. Two kinds share no batch: they differ in bucket, or one is over the budget."""
+    kinds = over_budget(lengths, options).astype(np.int64)
+    if isinstance(options.buckets, Buckets):
+        kinds += np.searchsorted(options.buckets.edges, lengths)
+    return kinds
+
+
+def _staggered(copies: Ints, numbers: Ints, batch_sizes: Ints, *, mixes: bool) -> Ints:
+    """A new order of draws that are in order of length, in which each further copy is a batch or two further up."""
+    count = len(copies)
+    batches_apart = np.maximum(2 - _SPREAD_BY_MIXING / copies, 1) if mixes else 2
+    spans = (copies - 1) * batches_apart * batch_sizes
+    places = np.arange(count)
+    # Near the top there is no room above, so the first copy moves down.
+    firsts = np.minimum(places, count - np.minimum(spans, _MOST_LENGTHENED * count))
+    spans = np.minimum(spans, count - firsts)
+    return ascending(firsts + spans * numbers / np.maximum(copies - 1, 1))

@@ -1,7 +1,6 @@
 """The source of a `BucketLoader` whose dataset is a `Mix`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -42,10 +41,10 @@ class MixedSource(IndexedSource):
         return {**super().settings(context), "the mix's weights": self.dataset.weights_digest()}
 
     def length(self, context: ReadContext) -> int:
-        return self._whole_planner(context).slots.steps
+        return self._whole_planner(context).of_slots.steps
 
     def accumulation(self, context: ReadContext) -> int:
-        return self._whole_planner(context).slots.accumulation
+        return self._whole_planner(context).of_slots.accumulation
 
     def carry_over(self, previous: Position, *, finished: bool) -> Progress | None:
         seen = times_seen(previous.progress, self._parts)
@@ -165,18 +164,15 @@ class MixedSource(IndexedSource):
 
     def _describe(self, schedule: PlannedRows, row: int, rank: int, request: BatchRequest, made: MadeBatch) -> StepInfo:
         assert isinstance(schedule, MixRows)
+        step = super()._describe(schedule, row, rank, request, made)
         names = list(self.dataset.spans)
-        plan = schedule.plan
-        members = np.concatenate([plan.batch(batch) for batch in plan.table[row] if batch >= plan.fillers] or [[]])
-        members = members.astype(np.int64)
-        sizes = both_sides(self.lengths[members]) if self.dataset.share_of == "length" else None
-        amounts = np.bincount(self._source_numbers(members), weights=sizes, minlength=len(names))
-        return replace(
-            super()._describe(schedule, row, rank, request, made),
-            progress=MixProgress(schedule, row + 1),
-            sources=[names[number] for number in self._source_numbers(made.indices)],
-            source_amounts=dict(zip(names, amounts.tolist(), strict=True)),
-        )
+        examples = schedule.examples_at(row)
+        sizes = both_sides(self.lengths[examples]) if self.dataset.share_of == "length" else None
+        amounts = np.bincount(self._source_numbers(examples), weights=sizes, minlength=len(names))
+        step.progress = MixProgress(schedule, row + 1)
+        step.sources = [names[number] for number in self._source_numbers(made.indices).tolist()]
+        step.source_amounts = dict(zip(names, amounts.tolist(), strict=True))
+        return step
 
     def _source_numbers(self, indices: Ints | list[int]) -> Ints:
         return np.searchsorted([part.span.stop for part in self._parts], indices, side="right")
