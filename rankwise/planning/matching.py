@@ -20,6 +20,7 @@ from rankwise.planning.strata import Strata
 
 _FEWEST_ROWS = 6
 _GROUPS = 32
+_GROUPS_OF_ALL_KINDS = 96  # more would match better, but plan slower
 _SAMPLES_A_SLICE = 4
 # The targets that are tried, as shares of the costliest batch.
 _TARGETS = np.concatenate([np.linspace(1, 0.9, 40, endpoint=False), np.linspace(0.9, 0.7, 24)])
@@ -86,7 +87,7 @@ def _choose_targets(bins: LengthBins, full_bounds: Ints, replicas: int) -> _Targ
     """`full_bounds` are those of the batches at the full budget, which tell what lengths each slice holds."""
     batches = len(full_bounds) - 1
     strata = Strata.spanning(divide_up(batches, replicas), replicas)
-    groups = min(max(4, _GROUPS // len(strata.rows)), int(strata.rows.min()))
+    groups = min(_GROUPS, _GROUPS_OF_ALL_KINDS // len(strata.rows), int(strata.rows.min()))
     top_bins = bins.highest_in(full_bounds)
     costs, limits = bins.cost[top_bins], bins.limit[top_bins]
     candidates = _candidates(costs, limits)

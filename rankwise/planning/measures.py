@@ -90,26 +90,30 @@ def skew(lengths: Floats, plan: EpochPlan, accumulation: int = 1) -> float:
     return skew_of_steps(both_sides(lengths)[plan.members[real]], step_of_member[real])
 
 
-def skew_of_steps(lengths: Floats, steps: Ints) -> float:
-    """The skew of any sampler, given the length and the optimizer step of each example that it gave out."""
+def skew_of_steps(lengths: Floats, steps: Ints, counts: Ints | None = None) -> float:
+    """The skew of any sampler, given the length and the optimizer step of each example that it gave out.
+
+    With `counts`, each entry stands for so many examples.
+    """
     has_tokens = lengths > 0
     if not has_tokens.any():
         return 0.0
     order, lengths = sort_exactly(lengths[has_tokens])
     steps = steps[has_tokens][order]
+    tokens = lengths if counts is None else lengths * counts[has_tokens][order]
 
     # The epoch's share of tokens just below each example's length, and up to and including it.
-    shares = np.concatenate([[0], np.cumsum(lengths)]) / lengths.sum()
+    shares = np.concatenate([[0], np.cumsum(tokens)]) / tokens.sum()
     ties = np.append(run_starts(lengths), len(lengths))
     epoch_below = np.repeat(shares[ties[:-1]], np.diff(ties))
     epoch_through = np.repeat(shares[ties[1:]], np.diff(ties))
 
     # The same within each example's own step.
     by_step = ascending(steps)
-    lengths = lengths[by_step]
+    tokens = tokens[by_step]
     starts = run_starts(steps[by_step])
     sizes = np.diff(starts, append=len(lengths))
-    own_share = lengths / np.repeat(np.add.reduceat(lengths, starts), sizes)
+    own_share = tokens / np.repeat(np.add.reduceat(tokens, starts), sizes)
     step_through = np.cumsum(own_share) - np.repeat(np.arange(len(starts)), sizes)
     step_below = step_through - own_share
 

@@ -10,7 +10,15 @@ from rankwise.planning.batches import Batches
 from rankwise.planning.cost import both_sides
 from rankwise.planning.options import PlanOptions
 from rankwise.planning.seeds import shared_stream
-from rankwise.planning.strata import FAIR_STRATA, MOST_STRATA, Strata, band_order, cost_levels, spread_out
+from rankwise.planning.strata import (
+    FAIR_STRATA,
+    MOST_STRATA,
+    Strata,
+    band_order,
+    cost_levels,
+    spread_out,
+    trade_fairness_for_speed,
+)
 
 # Batches whose costs are within this share count as equally costly.
 _TIER_WIDTH = 0.005
@@ -76,6 +84,7 @@ def _stratified(
     else:
         lengths = both_sides(batches.longest)
         kinds = strata.deal(batches.longest, batches.cost, batches.sizes)
+        kinds = trade_fairness_for_speed(kinds, lengths, batches.cost, batches.sizes)
         if not is_banded:
             kinds = [kind[ascending(lengths[kind[:, 0]])] for kind in kinds]
         rows = np.concatenate(kinds)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, group_numbers, ranges
 from rankwise.planning.measures import skew_of_steps
-from rankwise.planning.strata import FAIR_STRATA, Strata, even_split
+from rankwise.planning.strata import FAIR_STRATA, Strata
 
 _MOST_SKEW = 0.11
 _MOST_WAITING = 0.08  # that strata may add, where packs differ much in load
@@ -27,8 +27,7 @@ def fair_rows(costs: Floats, sizes: Ints, work: Floats, replicas: int) -> Ints:
     usual_cost = np.add.reduceat(costs * costs, starts) / np.maximum(loads, 1e-300)
 
     def rows_of(packs: Ints, width: int, strata: int) -> Ints:
-        widths = even_split(width, min(strata, width))
-        dealer = Strata(widths, np.array([len(packs) // width]), banded=False)
+        dealer = Strata.of_one_kind(len(packs) // width, width, strata)
         (rows,) = dealer.deal(usual_cost[packs], work[packs])
         return packs[rows]
 

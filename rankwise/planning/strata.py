@@ -11,6 +11,7 @@ import numpy as np
 
 from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, divide_up, sort_within_groups
 from rankwise.planning.cost import both_sides
+from rankwise.planning.measures import skew_of_steps
 
 # A step with a batch from each of eight strata has a skew of about 0.11, near that of random examples.
 FAIR_STRATA = 8
@@ -20,6 +21,10 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 # The shortest batches of rows whose costs are within this share may trade places.
 _TRADE_WIDTH = 0.002
 _NEIGHBOURS_IN_COST = 8
+# Above this share of waiting, fairness is weighed against it: a skew of 1 is taken to need 15% more data.
+_MOST_WAITING = 0.2
+_DATA_LOST_TO_SKEW = 0.15
+_COST_GROUPS = (2, 4, 8, 16, 48, 128)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,10 @@ class Strata:
         counts[band_order(kinds)[: rows % kinds]] += 1  # the bands of an epoch's short last step
         strata_a_row = min(replicas, divide_up(FAIR_STRATA, kinds))
         return cls(even_split(replicas, strata_a_row), counts, banded=True)
+
+    @classmethod
+    def of_one_kind(cls, rows: int, replicas: int, most_strata: int) -> "Strata":
+        return cls(even_split(replicas, min(replicas, most_strata)), np.array([rows]), banded=False)
 
     def starts(self) -> Ints:
         """Where each stratum begins among the batches sorted by length, shaped (kinds, strata of a row)."""
@@ -73,6 +82,42 @@ class Strata:
                 _level_examples(rows, int(self.widths[0]), costs, sizes)
             kinds.append(rows)
         return kinds
+
+
+def trade_fairness_for_speed(kinds: list[Ints], lengths: Floats, costs: Floats, sizes: Ints) -> list[Ints]:
+    """The same rows, unless ranks would wait long in them. Then rows that are more alike in cost, and less fair.
+
+    That is mostly where bucket sizes are set by hand, so that long batches cost several times what short ones do.
+    """
+
+    def waiting(kinds: list[Ints]) -> float:
+        row_costs = costs[np.concatenate(kinds)]
+        return float(1 - row_costs.mean(axis=1).sum() / row_costs.max(axis=1).sum())
+
+    def time_lost(kinds: list[Ints]) -> float:
+        # A step is taken to be a row of each kind, from the same depth.
+        steps = np.empty(len(costs), dtype=np.int64)
+        for rows in kinds:
+            steps[rows] = np.arange(len(rows))[:, None]
+        return waiting(kinds) + _DATA_LOST_TO_SKEW * skew_of_steps(lengths, steps, sizes)
+
+    if waiting(kinds) <= _MOST_WAITING:
+        return kinds
+    regrouped = ([_in_cost_groups(rows, groups, lengths, costs) for rows in kinds] for groups in _COST_GROUPS)
+    return min([kinds, *regrouped], key=time_lost)
+
+
+def _in_cost_groups(rows: Ints, groups: int, lengths: Floats, costs: Floats) -> Ints:
+    """The batches of `rows`, divided by cost first. Each group makes rows that span its own lengths."""
+    count, replicas = rows.shape
+    by_cost = rows.ravel()[ascending(costs[rows.ravel()])]
+    group_bounds = bounds_of(even_split(count, min(groups, count))) * replicas
+    new_rows = []
+    for group in np.split(by_cost, group_bounds[1:-1]):
+        strata = Strata.of_one_kind(len(group) // replicas, replicas, MOST_STRATA)
+        (group_rows,) = strata.deal(lengths[group], costs[group])
+        new_rows.append(group[group_rows])
+    return np.concatenate(new_rows)
 
 
 def _vary_sides(stratum: Ints, lengths: Floats, turn: float) -> Ints:

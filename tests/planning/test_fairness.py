@@ -139,3 +139,12 @@ def test_a_step_gets_more_batches_than_fit_only_to_waste_less():
     assert roomy.accumulation > 1
     assert measure_plan(TEXT, roomy.plan(0, 0)).waste < 0.15
     assert Planner(TEXT, PlanOptions(10**6, step_tokens=65_536), 1).accumulation == 1
+
+
+def test_ranks_do_not_wait_for_buckets_that_cost_far_more():
+    buckets = Buckets([50, 100, 200, 400, 800, 2048], batch_size=[16] * 6)
+    plans = [
+        Planner(TEXT, PlanOptions(32_768, order, buckets=buckets), 8).plan(0, 0) for order in ("stratified", "synced")
+    ]
+    stratified, synced = (measure_plan(TEXT, plan).waiting for plan in plans)
+    assert stratified < synced + 0.1
