@@ -16,7 +16,8 @@ from lightning_ext import Bucketing, GlobalProgressBar, TokenMeanLoss
 from rankwise.api import BucketLoader, DistributedBucketSampler, PadCollator, print_once
 from rankwise.demo import LanguageModel, TokenDataset, count_labels, read_texts, standard_library_texts
 
-Example = Batch = dict[str, torch.Tensor]
+Example = dict[str, torch.Tensor]
+Batch = dict[str, torch.Tensor]
 
 _MOST_HELD_OUT = 200
 _HELD_OUT_ROWS = 8
