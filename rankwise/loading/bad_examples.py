@@ -33,7 +33,7 @@ class SkippedExamples:
                 f"skip_bad_examples={share!r} is not a share. Give the largest share of the examples that may be "
                 "skipped, from 0 to 1, such as 0.01."
             )
-        self.share = float(share)
+        self.share: float = float(share)
         self._epoch_key = ""
         self._own: set[str] = set()
 

@@ -25,6 +25,8 @@ class Schedule(Protocol):
 
     def done_before(self, row: int) -> Bools: ...
 
+    def batch_lengths(self, row: int, rank: int) -> Floats: ...
+
 
 class PlannedRows:
     """The schedule of one `EpochPlan`."""
@@ -53,6 +55,12 @@ class PlannedRows:
         done = np.zeros(self._items, dtype=bool) if self.skipped is None else self.skipped.copy()
         done[self.plan.items_before(row)] = True
         return done
+
+    def batch_lengths(self, row: int, rank: int) -> Floats:
+        """The lengths in any rank's batch. A fixed shape has its own length in each of its rows."""
+        batch_id = self.plan.table[row, rank]
+        shape = self.plan.shape(batch_id)
+        return self._lengths[self.plan.batch(batch_id)] if shape is None else np.full(shape[0], float(shape[1]))
 
     def lengths_at(self, row: int, rank: int) -> tuple[float, float, float]:
         """The row's real and padded length over all ranks, and the real length of one rank's batch."""

@@ -16,7 +16,7 @@ class Work(NamedTuple):
 
 def work_of(lengths: Floats, *, packed: bool) -> tuple[float, float]:
     """The tokens and the pairs of one batch with these examples, over both sides."""
-    computed = lengths if packed else np.broadcast_to(lengths.max(axis=0), lengths.shape)
+    computed = lengths if packed else np.broadcast_to(lengths.max(axis=0, initial=0), lengths.shape)
     return float(computed.sum()), float(np.square(computed).sum())
 
 

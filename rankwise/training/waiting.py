@@ -6,17 +6,17 @@ examples cost, and the plan shows what the other ranks got at the same steps. So
 
 import time
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 
-from rankwise.planning import PlanOptions
-from rankwise.planning.arrays import Floats
+from rankwise.planning import FixedShapes, PlanOptions
+from rankwise.planning.arrays import Floats, divide_up
 from rankwise.planning.cost import example_costs, over_budget, padded_lengths
 from rankwise.progress.rank_zero import is_rank_zero, print_once
 from rankwise.sources.indexed import IndexedSource
-from rankwise.sources.planned import PlannedRows, ScheduleProgress
+from rankwise.sources.planned import ScheduleProgress
 from rankwise.state.position import StepInfo
 from rankwise.training.time_model import TimeModel, Work, fit_times, work_of
 
@@ -111,16 +111,16 @@ def _is_worth_watching(loader: "Loader[Any]", device: torch.device) -> bool:
     options = loader.source.options
     if options is None or options.quadratic_length is not None:
         return False
-    if not isinstance(loader.source, IndexedSource) and (options.packed or not options.mixes_lengths):
-        return False  # with no plan to read, the other ranks' batches can be told only from this one's
     return device.type in ("cpu", "cuda") and loader.membership.ranks()[0] > 1 and is_rank_zero()
 
 
 def _advice(loader: "Loader[Any]", timed: list[_Timed]) -> str | None:
     """The line to print, if both halves of the batches show that long examples cost more, and ranks wait for it."""
     replicas, rank = loader.membership.ranks()
+    options = loader.source.options
+    assert options is not None
     readings = [(batch.step, batch.stopwatch.seconds()) for batch in timed if not batch.step.filler]
-    rows = np.array([(*_work_at(loader, step, rank), seconds) for step, seconds in readings if seconds])
+    rows = np.array([(*_work_at(step, rank, options), seconds) for step, seconds in readings if seconds])
     if len(rows) < _FIRST_LOOK // 2:
         return None
     # A slow spell of the machine can happen to fall on long examples, but hardly in both halves.
@@ -131,16 +131,19 @@ def _advice(loader: "Loader[Any]", timed: list[_Timed]) -> str | None:
         return None
 
     steps = [batch.step for batch in timed]
-    work = _work_of_steps(loader, steps, replicas)
+    ranks = range(0, replicas, divide_up(replicas, _MOST_RANKS))
+    work = _work_of_steps(steps, ranks, options)
     waiting = _waiting_share(times.seconds(work))
     if waiting - _waiting_share(work.tokens) < _LEAST_WAITING:
         return None  # what is left is no matter of length
-    options = replace(loader.source.options, quadratic_length=times.quadratic_length)  # type: ignore[type-var]
-    assert options is not None
+    if isinstance(loader.source, IndexedSource):
+        known_lengths = loader.source.lengths
+    else:
+        known_lengths = np.concatenate([_lengths_at(step, other) for step in steps for other in ranks])
     return (
         f"rankwise: ranks spend about {waiting:.0%} of their computing time waiting for the one with the longest "
         f"examples. To match them by cost, give the loader quadratic_length={times.quadratic_length:g}."
-        f"{_oversize_advice(loader, options, steps)}"
+        f"{_oversize_advice(known_lengths, options, times.quadratic_length)}"
     )
 
 
@@ -155,49 +158,34 @@ def _significant_fit(rows: Floats) -> TimeModel | None:
     return times if times is not None and times.pair > _STANDARD_ERRORS * times.pair_error else None
 
 
-def _work_at(loader: "Loader[Any]", step: StepInfo, rank: int) -> tuple[float, float]:
-    """The tokens and pairs of one rank's batch at this point. Of a stream, only this rank's own are known."""
-    source, progress = loader.source, step.progress
-    if not isinstance(source, IndexedSource):
-        mean_length = step.own_length / max(len(step.indices), 1)
-        return step.own_length, step.own_length * mean_length
-    assert isinstance(progress, ScheduleProgress) and isinstance(progress.schedule, PlannedRows)  # noqa: PT018
-    plan = progress.schedule.plan
-    batch_id = plan.table[progress.row - 1, rank]
-    shape = plan.shape(batch_id)
-    lengths = source.lengths[plan.batch(batch_id)] if shape is None else np.full(shape[0], float(shape[1]))
-    return work_of(lengths, packed=source.options.packed)
+def _lengths_at(step: StepInfo, rank: int) -> Floats:
+    """The lengths in one rank's batch at this point."""
+    progress = cast(ScheduleProgress, step.progress)  # a stream's has the same two fields
+    return progress.schedule.batch_lengths(progress.row - 1, rank)
 
 
-def _work_of_steps(loader: "Loader[Any]", steps: list[StepInfo], replicas: int) -> Work:
+def _work_at(step: StepInfo, rank: int, options: PlanOptions) -> tuple[float, float]:
+    return work_of(_lengths_at(step, rank), packed=options.packed)
+
+
+def _work_of_steps(steps: list[StepInfo], ranks: range, options: PlanOptions) -> Work:
     """Each rank's work in each optimizer step, shaped (optimizer steps, ranks)."""
-    is_planned = isinstance(loader.source, IndexedSource)
-    ranks = range(0, replicas, -(-replicas // _MOST_RANKS)) if is_planned else [0]
-    by_batch = np.array([[_work_at(loader, step, rank) for rank in ranks] for step in steps])
+    by_batch = np.array([[_work_at(step, rank, options) for rank in ranks] for step in steps])
     step_starts = [0, *(place + 1 for place, step in enumerate(steps[:-1]) if step.ends_step)]
     by_step = np.add.reduceat(by_batch, step_starts)
-    if not is_planned:
-        # Each step of a stream spans all lengths, so this rank's own steps, from short to long, stand for the ranks.
-        own = by_step[np.argsort(by_step[:, 0, 1]), 0]
-        columns = min(replicas, len(own))
-        by_step = own[len(own) % columns :].reshape(columns, -1, 2).swapaxes(0, 1)
-    return Work(by_step[..., 0], by_step[..., 1])
+    return Work(tokens=by_step[..., 0], pairs=by_step[..., 1])
 
 
 def _waiting_share(costs: Floats) -> float:
     return float(1 - costs.mean(axis=1).sum() / costs.max(axis=1).sum())
 
 
-def _oversize_advice(loader: "Loader[Any]", options: PlanOptions, steps: list[StepInfo]) -> str:
-    """A sentence more, if the longest examples would no longer fit the budget once they cost more."""
-    source = loader.source
-    if isinstance(source, IndexedSource):
-        lengths = source.lengths[~over_budget(source.lengths, source.options)]
-    elif isinstance(options.max_tokens, float):
-        lengths = np.array([step.own_length / max(len(step.indices), 1) for step in steps])
-    else:
+def _oversize_advice(lengths: Floats, options: PlanOptions, quadratic_length: float) -> str:
+    """A sentence more, if examples that fit the budget now would not once they cost more."""
+    fitting = lengths[~over_budget(lengths, options)]
+    advised = replace(options, quadratic_length=quadratic_length)
+    if options.oversize == "alone" or not over_budget(fitting, advised).any():
         return ""
-    if not over_budget(lengths, options).any():
-        return ""
-    cost = np.ceil(example_costs(padded_lengths(lengths, options), options).max())
-    return f" The longest example then costs {cost:,.0f}, so also raise max_tokens to that or give oversize='alone'."
+    cost = np.ceil(example_costs(padded_lengths(fitting, advised), advised).max())
+    other_way = "" if isinstance(options.buckets, FixedShapes) else " or give oversize='alone'"
+    return f" The longest example then costs {cost:.0f}, so also raise max_tokens to that{other_way}."

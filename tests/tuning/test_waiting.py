@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import accelerate_ext
-from rankwise import BucketLoader, FixedShapes, TokenMeanLoss
+from rankwise import BucketLoader, FixedShapes, Mix, StreamBucketLoader, TokenMeanLoss
 from rankwise.training import waiting
 from tests.accelerate.harness import accelerator_for
 from tests.lightning.harness import Recorder, trainer_for
 from tests.ranks import run_ranks
+from tests.streams.sources import measure
 from tests.toy import loader_for, mean_loss, network
 from tests.tuning.clock import TEXT, Clock
 
@@ -44,6 +45,13 @@ def advised_values(output):
 @pytest.mark.parametrize("options", [{}, {"order": "per_rank"}, {"buckets": FixedShapes(6)}], ids=str)
 def test_the_value_to_set_is_printed_once(printed_by, options):
     assert advised_values(printed_by(Clock(100), epochs=4, **options)) == [100]
+
+
+def test_a_mix_gets_the_line(printed_by):
+    parts = {"first": TEXT[:2000], "second": TEXT[2000:]}
+    mix = Mix({name: part.tolist() for name, part in parts.items()}, lengths=parts, weights={"first": 1, "second": 1})
+    loader = BucketLoader(mix, mix.lengths, max_tokens=300, num_replicas=8, rank=0, seed=0, collate_fn=list)
+    assert advised_values(printed_by(Clock(100), loader=loader)) == [100]
 
 
 def test_the_wait_is_seen_through_noise(printed_by):
@@ -117,8 +125,17 @@ def _accelerate(loader):
         token_mean.backward(mean_loss(model, batch), batch)
 
 
+def _plain_loop_over_a_stream(loader):
+    own = [loader.dataset[index] for index in range(torch.distributed.get_rank(), len(loader.dataset), 2)]
+    stream = StreamBucketLoader(own, length=measure, max_tokens=250, sharded=True, collate_fn=loader.collate_fn)
+    model, token_mean = network(), TokenMeanLoss(stream, count="labels")
+    for batch in stream:
+        waiting.time.forward(batch)
+        token_mean(mean_loss(model, batch), batch).backward()
+
+
 def _printed_under(framework):
-    waiting.time = Clock(100)
+    waiting.time = Clock(30)
     with contextlib.redirect_stdout(io.StringIO()) as output:
         framework(loader_for(TEXT[:600], 250))
     return advised_values(output.getvalue())
@@ -126,7 +143,11 @@ def _printed_under(framework):
 
 @pytest.mark.parametrize("framework", [_lightning, _accelerate])
 def test_rank_zero_prints_the_line_under_each_framework(framework):
-    assert run_ranks(_printed_under, 2, framework, init=False) == [[100], []]
+    assert run_ranks(_printed_under, 2, framework, init=False) == [[30], []]
+
+
+def test_rank_zero_prints_the_line_for_a_stream():
+    assert run_ranks(_printed_under, 2, _plain_loop_over_a_stream) == [[30], []]
 
 
 @pytest.mark.gpu

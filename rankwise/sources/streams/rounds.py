@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from rankwise.planning.arrays import Bools, Floats, Ints
+from rankwise.planning.arrays import Bools, Floats, Ints, ascending, bounds_of
 from rankwise.planning.cost import both_sides
 
 UNPLANNED = -1
@@ -70,6 +70,12 @@ class RoundSchedule:
     def done_before(self, row: int) -> Bools:
         return (self._rows_unsigned < min(row, len(self))) | self._left_out
 
+    def batch_lengths(self, row: int, rank: int) -> Floats:
+        """The lengths in any rank's batch; none for a filler."""
+        items, bounds = self._items_by_batch
+        cell = row * self._replicas + rank
+        return self.round.lengths[items[bounds[cell] : bounds[cell + 1]]]
+
     @cached_property
     def planned(self) -> Ints:
         """The items that are in some batch."""
@@ -106,6 +112,10 @@ class RoundSchedule:
     @cached_property
     def _cells(self) -> Ints:
         return self.dealing.row_of[self.planned].astype(np.int64) * self._replicas + self.dealing.rank_of[self.planned]
+
+    @cached_property
+    def _items_by_batch(self) -> tuple[Ints, Ints]:
+        return self.planned[ascending(self._cells)], bounds_of(self.sizes.ravel())
 
     def _by_batch(self, values: Floats | None) -> Floats:
         totals = np.bincount(self._cells, values, minlength=len(self) * self._replicas)
