@@ -48,17 +48,20 @@ def _samplers_for(task: Task, results: Results) -> dict[str, Sampler]:
     synced = results.get(["Lhotse, synced", *setting], partial(tune_lhotse, sync=True))
     independent = results.get(["Lhotse, independent", *setting], partial(tune_lhotse, sync=False))
     ours = samplers.ours(lengths, steps)
+    mean_batch_size = len(lengths) / steps / samplers.RANKS
     return {
         "stock loader, one batch a rank": samplers.stock(len(lengths), steps, None),
         "stock loader, within our budget": samplers.stock(
             len(lengths), steps, int(ours.settings["max_tokens"] // lengths.max())
         ),
         RANDOM: samplers.cut_by_length(lengths, steps, quadratic_length),
-        "Lhotse, synced": samplers.lhotse(lengths, synced, "step's count"),
-        "Lhotse, independent": samplers.lhotse(lengths, independent, "step's count"),
-        "Lhotse, independent, summed loss": samplers.lhotse(lengths, independent, "sum"),
+        "Lhotse, synced": samplers.lhotse(lengths, synced),
+        "Lhotse, independent": samplers.lhotse(lengths, independent),
         OURS: ours,
         f"{OURS}, measured cost": samplers.ours(lengths, steps, quadratic_length=quadratic_length),
+        f"{OURS}, measured cost, max_batch_size": samplers.ours(
+            lengths, steps, quadratic_length=quadratic_length, max_batch_size=round(2 * mean_batch_size)
+        ),
     }
 
 
@@ -163,6 +166,7 @@ def draw(timed: list[tuple[Comparison, dict[str, float]]], path: Path) -> None:
 
 def run(results_file: Path, plot: Path | None) -> None:
     torch.set_num_threads(1)  # a rank's share of the machine
+    torch.set_flush_denormal(True)  # they would slow some runs of a CPU and not others
     results = Results(results_file)
     by_token, by_example = (compare(task, results) for task in language_tasks(10_000, steps_per_epoch=90))
     classifier = compare(classifier_task(3000, steps_per_epoch=50), results)

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import random
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,9 +65,12 @@ def curve(task: Task, sampler: Sampler, seed: int, epochs: int, results: Results
     if sampler.weighting == "TokenMeanLoss":
         gradients = partial(_our_gradients, task, sampler, seed, epochs)
     else:
-        gradients = partial(_peer_gradients, task, steps, is_summed=sampler.weighting == "sum")
+        gradients = partial(_peer_gradients, task, steps)
     settings = [task.name, task.learning_rate, task.evaluations, sampler.weighting, seed]
-    return results.get([*data_and_model(task), *settings, steps], partial(_train, task, seed, len(steps), gradients))
+    with redirect_stdout(sys.stderr):  # our line about waiting ranks must stay out of the tables
+        return results.get(
+            [*data_and_model(task), *settings, steps], partial(_train, task, seed, len(steps), gradients)
+        )
 
 
 def _train(task: Task, seed: int, steps: int, gradients: Callable[[nn.Module], Iterator[list[int]]]) -> Curve:
@@ -88,12 +93,12 @@ def _train(task: Task, seed: int, steps: int, gradients: Callable[[nn.Module], I
     return points
 
 
-def _peer_gradients(task: Task, steps: list[Step], model: nn.Module, *, is_summed: bool) -> Iterator[list[int]]:
-    """A step's summed loss over its own count, or as it is. AdamW does not mind the scale of a sum."""
+def _peer_gradients(task: Task, steps: list[Step], model: nn.Module) -> Iterator[list[int]]:
+    """A step's summed loss over its own count on all ranks, as in the Trainer of transformers."""
     for step in steps:
         indices = [batch for rank in step for batch in rank]
         batches = [task.batch(batch) for batch in indices]
-        divisor = 1 if is_summed else sum(map(task.count, batches))
+        divisor = sum(map(task.count, batches))
         for batch in batches:
             (model(batch) * task.count(batch) / divisor).backward()
         yield [index for batch in indices for index in batch]

@@ -16,7 +16,7 @@ _LHOTSE_BUCKETS = (10, 30, 50, 100)
 _BUDGET_TRIALS = 6
 
 Step = list[list[list[int]]]  # for each rank, the batches that it accumulates
-Weighting = Literal["step's count", "sum", "TokenMeanLoss"]
+Weighting = Literal["step's count", "TokenMeanLoss"]
 
 
 @dataclass
@@ -119,8 +119,8 @@ def best_lhotse_settings(
     return min(candidates, key=lambda candidate: candidate[0])[1]
 
 
-def lhotse(lengths: np.ndarray, settings: dict[str, Any], weighting: Weighting) -> Sampler:
-    return Sampler(partial(_lhotse_steps, lengths, settings), weighting, settings)
+def lhotse(lengths: np.ndarray, settings: dict[str, Any]) -> Sampler:
+    return Sampler(partial(_lhotse_steps, lengths, settings), "step's count", settings)
 
 
 def our_loaders(dataset: Any, lengths: np.ndarray, seed: int, **options: Any) -> list[BucketLoader]:

@@ -1,5 +1,6 @@
 """Real tokens a second when a transformer trains on two CPU ranks, and what fair steps cost against "synced"."""
 
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -100,6 +101,7 @@ def _loaders(setting: Setting, data: TokenDataset) -> tuple[dict[str, Callable[[
 def _measure(settings: list[Setting], rounds: int) -> list[tuple[dict[str, float], float | None, float]]:
     """For each setting, the loaders' rates, the measured `quadratic_length`, and attention's share of the work."""
     quieten()
+    sys.stdout = sys.stderr  # our line about waiting ranks must stay out of the tables
     results = []
     for setting in settings:
         data = TokenDataset(setting.texts)
