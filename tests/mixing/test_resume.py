@@ -97,12 +97,14 @@ def test_a_jump_to_an_epoch_gives_what_running_up_to_it_would():
         assert steps == unbroken(weights)[-len(steps) :]
 
 
-def test_examples_that_an_epoch_did_not_reach_keep_their_turn():
-    loaders = ranks_of(mix_of(weights=WEIGHTS))
-    trained = run(loaders, 15)
+def test_an_epoch_that_is_cut_short_leaves_the_next_as_it_is():
+    loaders = ranks_of(mix_of(weights=WEIGHTS), step_tokens=4800)
+    run(loaders)
+    run(loaders, 3)
     for loader in loaders:
-        loader.set_epoch(1)
-    assert unevenness(trained + run(loaders)) <= 1
+        loader.set_epoch(2)
+    steps = run(loaders)
+    assert steps == unbroken(WEIGHTS, step_tokens=4800)[-len(steps) :]
 
 
 def test_sources_may_change_between_epochs_but_not_within_one():

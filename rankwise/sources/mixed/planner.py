@@ -94,7 +94,7 @@ class MixPlanner:
         return draws
 
     def fits(self, draws: Ints) -> bool:
-        """Whether these draws fill the slots. Those of `draw` do, unless an earlier epoch was cut short."""
+        """Whether these draws fill the slots. Those of `draw` do, unless weights changed in the middle of an epoch."""
         counts = [lineup.count for lineup in self._lineups]
         if draws.sum() != sum(counts) or [draws[lineup.examples].sum() for lineup in self._lineups] != counts:
             return False

@@ -115,19 +115,20 @@ class Interrupted(NamedTuple):
 
 
 def times_seen(progress: Progress | None, parts: list[Part]) -> Ints | None:
-    """How often each example has been trained up to here, or None if `progress` is not a mix's.
+    """How often each example has had its turn by the end of this epoch, or None if `progress` is not a mix's.
 
-    A source that is new, or whose lengths have changed, starts afresh.
+    An epoch that is cut short counts whole, as what it reached is too uneven in length for the next one's slots to
+    make up. A source that is new, or whose lengths have changed, starts afresh.
     """
     if isinstance(progress, History) and progress.parts == parts:
         return progress.seen
     if isinstance(progress, MixProgress) and progress.schedule.history.parts == parts:
-        return progress.schedule.history.seen + progress.schedule.trained_before(progress.row)
+        return progress.schedule.history.seen + progress.schedule.draws
     saved = None if progress is None else progress.entries().get("mix")
     if saved is None:
         return None
     seen = _counts(saved, "seen", parts)
-    return seen + _counts(saved, "trained", parts) if "plan" in saved else seen
+    return seen + _counts(saved, "draws", parts) if "plan" in saved else seen
 
 
 def read_interrupted(entries: Mapping[str, Any], parts: list[Part]) -> Interrupted:
