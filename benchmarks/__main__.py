@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import learning, overhead, packing, planning, streams, training, waste
+from benchmarks import learning, mixing, overhead, packing, planning, streams, training, waste
 from benchmarks.length_sets import length_sets
 
-PARTS = ("learning", "waste", "packing", "planning", "streams", "training", "overhead")
+PARTS = ("learning", "waste", "packing", "planning", "streams", "mixing", "training", "overhead")
 
 
 def main() -> None:
@@ -33,6 +33,7 @@ def main() -> None:
         "packing": lambda: packing.run(sets),
         "planning": lambda: planning.run(options.huge),
         "streams": lambda: streams.run(sets),
+        "mixing": lambda: mixing.run(sets),
         "training": training.run,
         "overhead": overhead.run,
     }

@@ -13,6 +13,7 @@ from rankwise.planning import Buckets, FixedShapes, PlanOptions
 from rankwise.planning.options import ORDERS, OVERSIZE
 
 _MOST_RANKS = 1_000_000
+_MOST_DRAWS = 100_000_000
 _SAME_NAMES = (
     "step_tokens",
     "order",
@@ -63,6 +64,12 @@ def _above_zero(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above zero (1e-9 to 1e15)")
 
 
+def _weight(text: str) -> float:
+    if re.fullmatch(r"0+(\.0*)?", text):
+        return 0.0
+    return _above_zero(text)
+
+
 def _whole(least: int, most: int = 2**40) -> Callable[[str], int]:
     def convert(text: str) -> int:
         digits = text.replace("_", "")
@@ -105,6 +112,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_main_arguments(plan)
     _add_sampler_arguments(plan)
     _add_bucket_arguments(plan)
+    _add_mix_arguments(plan)
     arguments, rest = parser.parse_known_args(words)
     unknown = [word for word in rest if word.startswith("-")]
     if unknown:
@@ -167,6 +175,16 @@ def _add_bucket_arguments(plan: argparse.ArgumentParser) -> None:
     add("--fixed-shapes", type=count, metavar="K", help="at most K (batch size, padded length) shapes")
     add("--length-multiple", type=count, metavar="N", help="padded lengths are multiples of N")
     add("--batch-multiple", type=count, metavar="N", help="batch sizes are multiples of N")
+
+
+def _add_mix_arguments(plan: argparse.ArgumentParser) -> None:
+    add = plan.add_argument_group("a mix of the files").add_argument
+    add("--weights", action=_Values, each=_listed(_weight), metavar="W", help="one for each file, in their order")
+    add("--temperature", type=_above_zero, metavar="T", help="raises the weights, or else the sizes, to the power 1/T")
+    add("--share-of", choices=("examples", "length"), help="what the shares are of (default: examples)")
+    add(
+        "--epoch-size", type=_whole(1, _MOST_DRAWS), metavar="N", help="examples an epoch (default: those of all files)"
+    )
 
 
 def plan_options(arguments: argparse.Namespace) -> list[PlanOptions]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rankwise.cli.arguments import plan_options, with_flags
+from rankwise.cli.mix import mix_of, mix_summary
 from rankwise.cli.plot import check_plot, draw
 from rankwise.cli.report import render
 from rankwise.cli.summary import Comparison, Summary, budget_summary, compare, data_summary, plain
@@ -28,12 +29,13 @@ def run_plan(arguments: argparse.Namespace) -> None:
         check_plot(arguments.plot)
     manifests = _read(arguments.files, arguments.column)
     lengths = as_lengths(join(manifests))
+    mix = mix_of(arguments, manifests)
 
     first: Comparison | None = None  # of the first budget that works
     budgets: list[Summary] = []
     for options in all_options:
         try:
-            comparison = compare(lengths, options, arguments.ranks, arguments.seed)
+            comparison = compare(lengths, options, arguments.ranks, arguments.seed, mix)
         except ValueError as error:
             budgets.append({"max_tokens": plain(options.max_tokens), "error": with_flags(error)})
         else:
@@ -46,6 +48,8 @@ def run_plan(arguments: argparse.Namespace) -> None:
         **(working[0] if working else {}),
         "budgets": budgets,
     }
+    if mix is not None and first is not None:
+        summary["mix"] = mix_summary(mix, first.plan)
 
     if not arguments.json:
         print(render(summary, arguments.oversize), flush=True)

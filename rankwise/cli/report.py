@@ -11,6 +11,8 @@ _LISTED_FILES = 5
 
 def render(summary: Summary, oversize: str) -> str:
     paragraphs = [_files(summary), _spread(summary)]
+    if "mix" in summary:
+        paragraphs.append(_mix(summary))
     if any("error" not in budget for budget in summary["budgets"]):
         table = _one_budget(summary) if len(summary["budgets"]) == 1 else _several_budgets(summary)
         paragraphs += [table, _notes(summary, oversize)]
@@ -69,6 +71,14 @@ def _spread(summary: Summary) -> list[str]:
         for side, name in enumerate(columns):
             total = spread["mean"][side] * summary["examples"]
             rows.append([name, *(number(pair[side]) for pair in spread.values()), number(total)])
+    return _table(rows)
+
+
+def _mix(summary: Summary) -> list[str]:
+    rows = [["an epoch of the mix", "examples", "share", "share of length", "passes"]]
+    for file, part in zip(summary["files"], summary["mix"], strict=True):
+        shares = f"{part['share_of_examples']:.1%}", f"{part['share_of_length']:.1%}"
+        rows.append([file["path"], number(part["examples"]), *shares, f"{part['passes']:.3g}"])
     return _table(rows)
 
 

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from rankwise.cli.mix import first_epoch
 from rankwise.cli.stock import stock_epoch
 from rankwise.lengths.manifests import Manifest
-from rankwise.planning import EpochPlan, Planner, PlanOptions, Usage, measure_plan, skew
+from rankwise.planning import EpochPlan, PlanOptions, Usage, measure_plan, skew
 from rankwise.planning.arrays import Floats, Ints, bounds_of, divide_up
 from rankwise.planning.cost import example_costs, over_budget, padded_lengths, side_costs
+from rankwise.sources.mix import Mix
+from rankwise.sources.mixed.repeats import planner_for
 
 Summary = dict[str, Any]
 
@@ -37,13 +40,16 @@ class Comparison:
     stock: Measured
 
 
-def compare(lengths: Floats, options: PlanOptions, ranks: int, seed: int) -> Comparison:
-    planner = Planner(lengths, options, ranks)
-    plan = planner.plan(seed, epoch=0)
+def compare(lengths: Floats, options: PlanOptions, ranks: int, seed: int, mix: Mix | None = None) -> Comparison:
+    if mix is None:
+        planner = planner_for(lengths, options, ranks)
+        plan, own_accumulation = planner.plan(seed, epoch=0), planner.accumulation
+    else:
+        plan, own_accumulation = first_epoch(mix, options, ranks, seed)
     ours = Measured(
         usage=measure_plan(lengths, plan, packed=options.packed),
-        accumulation=planner.accumulation,
-        skew=skew(lengths, plan, planner.accumulation),
+        accumulation=own_accumulation,
+        skew=skew(lengths, plan, own_accumulation),
     )
 
     real_members = plan.members[plan.bounds[plan.fillers] :]  # after drops and repeats
@@ -51,7 +57,7 @@ def compare(lengths: Floats, options: PlanOptions, ranks: int, seed: int) -> Com
     accumulation = 1
     if options.step_tokens is not None:
         # The stock loader accumulates up to steps of about the same size.
-        optimizer_steps = planner.steps // planner.accumulation
+        optimizer_steps = len(plan) // own_accumulation
         accumulation = max(1, round(stock.rows / optimizer_steps))
     return Comparison(options, plan, ours, Measured(stock.usage(), accumulation, stock.skew(accumulation)))
 

@@ -239,7 +239,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
         if context.skips_bad_examples:
             epoch_key = self.source.settings(context), position.shuffle_epoch
             batches = self.skipped.watch(
-                batches, epoch_key=epoch_key, examples=self.source.examples, replicas=context.replicas
+                batches, epoch_key=epoch_key, examples=self.source.epoch_examples(context), replicas=context.replicas
             )
         return batches if self.source.fills_empty_batches else with_fillers(batches)
 

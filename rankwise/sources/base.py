@@ -67,6 +67,10 @@ class Source(ABC):
         """One rank's batches in a whole epoch, or None if that is not known in advance. No communication."""
         return None
 
+    def epoch_examples(self, context: ReadContext) -> int | None:
+        """How many different examples an epoch holds, or None if that is not known in advance."""
+        return self.examples
+
     def batches_left(self, position: Position, context: ReadContext) -> int | None:
         """How many batches `read` will give from this position, or None if that is not known in advance."""
         return None

@@ -9,7 +9,8 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from rankwise.cli import plan as plan_module
 from rankwise.cli.main import main
-from rankwise.planning import Buckets, FixedShapes, Planner, PlanOptions, as_lengths, measure_plan, skew
+from rankwise.planning import Buckets, FixedShapes, PlanOptions, as_lengths, measure_plan, skew
+from rankwise.sources.mixed.repeats import planner_for
 from tests.planning.test_fairness import largest_gap
 
 LENGTHS = np.random.default_rng(0).integers(5, 200, 501)
@@ -63,7 +64,7 @@ def figures(run):
 )
 def test_the_figures_are_those_of_the_plan_that_training_gets(figures, flags, options):
     lengths, options = as_lengths(LENGTHS), PlanOptions(1000, **options)
-    planner = Planner(lengths, options, 4)
+    planner = planner_for(lengths, options, 4)
     plan = planner.plan(7, 0)
     shown = figures(f"a.npy --max-tokens 1000 --ranks 4 --seed 7 {flags}")
     assert (shown["examples"], shown["total_length"], shown["steps"]) == (501, LENGTHS.sum(), len(plan))

@@ -61,6 +61,12 @@ def test_more_than_the_stated_share_raises():
         list(faulty_loader(range(40), skip_bad_examples=1))
 
 
+def test_in_a_mix_the_share_is_of_the_epochs_examples():
+    mix = Mix({"torn": Faulty(range(20))}, lengths={"torn": LENGTHS}, epoch_size=10)
+    with pytest.raises(BadExampleError, match=r"0\.2 of 10"):
+        list(BucketLoader(mix, mix.lengths, max_tokens=40, collate_fn=PadCollator(), skip_bad_examples=0.2))
+
+
 @pytest.mark.parametrize("share", [True, -0.1, 5, "1%", float("nan")])
 def test_what_is_no_share_is_refused(share):
     with pytest.raises(ValueError, match="is not a share"):

@@ -43,6 +43,9 @@ class MixedSource(IndexedSource):
     def length(self, context: ReadContext) -> int:
         return self._whole_planner(context).of_slots.steps
 
+    def epoch_examples(self, context: ReadContext) -> int:
+        return round(sum(np.minimum(quota.rates, 1).sum() for quota in self._quotas(context)))
+
     def accumulation(self, context: ReadContext) -> int:
         return self._whole_planner(context).of_slots.accumulation
 
