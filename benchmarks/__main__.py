@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import learning, mixing, overhead, packing, planning, streams, training, waste
+from benchmarks import finetuning, learning, mixing, overhead, packing, planning, streams, training, waste
 from benchmarks.length_sets import length_sets
 
-PARTS = ("learning", "waste", "packing", "planning", "streams", "mixing", "training", "overhead")
+PARTS = ("learning", "waste", "packing", "planning", "streams", "mixing", "training", "overhead", "finetuning")
 
 
 def main() -> None:
@@ -36,6 +36,7 @@ def main() -> None:
         "mixing": lambda: mixing.run(sets),
         "training": training.run,
         "overhead": overhead.run,
+        "finetuning": finetuning.run,
     }
     for part in options.parts or PARTS:
         runs[part]()

@@ -68,14 +68,8 @@ def run_and_check(trainer, example_loss, tolerance=1e-4):
     """The weights stand still, so afterwards the bare model serves as the reference."""
 
     sizes = []
-
-    def note_size(module, args, inputs):
-        sizes.append(inputs["input_ids"].numel())
-
-    embedder = next(
-        module for module in trainer.model.modules() if type(module).__name__.endswith(("aModel", "tModel"))
-    )
-    with embedder.register_forward_pre_hook(note_size, with_kwargs=True):
+    embedding = next(module for module in trainer.model.modules() if isinstance(module, torch.nn.Embedding))
+    with embedding.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel())):
         ranks = gather_object([train(trainer)])
     assert 0 < max(sizes) <= 96
     check_gradients(ranks, trainer.model, example_loss, len(trainer.train_dataset), tolerance)

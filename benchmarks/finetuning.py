@@ -1,0 +1,151 @@
+"""Fine-tuning and generation with a pretrained chat model, beside TRL's own ways of batching."""
+
+import copy
+import random
+import tempfile
+import time
+
+import numpy as np
+import torch
+
+from benchmarks.tables import heading, row
+from rankwise.demo import standard_library_texts
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAYERS = 3
+BATCH_SIZE, MAX_LENGTH = 8, 1024  # TRL's defaults
+BUDGET = BATCH_SIZE * MAX_LENGTH  # the memory that those need, in padded tokens
+LONGEST = 2048
+NEW_TOKENS = 16
+
+
+def load(count: int) -> tuple[torch.nn.Module, object, list[list[int]], list[list[int]]]:
+    """The model, its tokenizer, and `count` chats and prompts about the standard library's functions, as token ids.
+
+    The model keeps its first layers. It also keeps only the tokens in use, or its output layer would be most of it.
+    """
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    functions = standard_library_texts(5000)
+    random.Random(0).shuffle(functions)
+    chats, prompts = [], []
+    for source in functions:
+        question = {"role": "user", "content": f"Write this function: {source.strip().splitlines()[0]}"}
+        chat = tokenizer.apply_chat_template([question, {"role": "assistant", "content": source}])["input_ids"]
+        asked = [{"role": "user", "content": f"Explain this function:\n{source}"}]
+        if len(chat) <= LONGEST:
+            chats.append(chat)
+            prompts.append(tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"])
+        if len(chats) == count:
+            break
+
+    special = range(tokenizer.pad_token_id + 1)  # these keep their ids
+    used = np.unique(np.concatenate([special, *chats, *prompts]))
+    model = AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=LAYERS, dtype=torch.float32)
+    embeddings = model.get_input_embeddings().weight.data[used].clone()
+    model.resize_token_embeddings(len(used))
+    model.get_input_embeddings().weight.data.copy_(embeddings)
+    return model, tokenizer, *([np.searchsorted(used, ids).tolist() for ids in part] for part in (chats, prompts))
+
+
+def held_out_loss(model: torch.nn.Module, chats: list[list[int]]) -> float:
+    """The mean loss of a token, from one whole chat at a time."""
+    with torch.no_grad():
+        losses = [model.eval()(ids, labels=ids).loss.item() for ids in (torch.tensor([chat]) for chat in chats)]
+    return float(np.average(losses, weights=[len(chat) - 1 for chat in chats]))
+
+
+def fine_tune(model: torch.nn.Module, tokenizer: object, chats: list[list[int]], held_out: list[list[int]]) -> None:
+    import datasets
+    from transformers import PrinterCallback
+    from trl import SFTConfig, SFTTrainer
+
+    from accelerate_ext import bucketed
+
+    datasets.disable_progress_bars()
+    data = datasets.Dataset.from_dict({"input_ids": chats})
+    all_tokens = sum(map(len, chats))
+    # The number of optimizer steps decides the loss after one epoch, so all but the last way take about as many.
+    step_tokens = BATCH_SIZE * all_tokens / len(chats)
+    rows_in_step = max(1, round(step_tokens / MAX_LENGTH))
+    ways = {
+        "SFTTrainer, defaults": ({}, None),
+        "SFTTrainer, group_by_length": ({"train_sampling_strategy": "group_by_length"}, None),
+        "SFTTrainer, packing": ({"packing": True, "per_device_train_batch_size": rows_in_step}, None),
+        f"bucketed, max_tokens={LONGEST}": ({"max_length": None}, LONGEST),
+        f"bucketed, max_tokens={BUDGET}": ({"max_length": None}, BUDGET),
+    }
+    title = f"One epoch of {len(chats)} chats, {all_tokens:,} tokens, in at most {BUDGET:,} tokens of memory"
+    heading(title, "Trainer", "Steps", "Largest batch", "Tokens cut", "Real tokens/s", "To defaults", "Held-out loss")
+    default_rate = None
+    for name, (settings, max_tokens) in ways.items():
+        with tempfile.TemporaryDirectory() as folder:
+            common = {"num_train_epochs": 1, "learning_rate": 3e-4, "save_strategy": "no", "disable_tqdm": True}
+            args = SFTConfig(folder, use_cpu=True, bf16=False, **common, **settings)
+            trainer_class, options = SFTTrainer, {}
+            if max_tokens is not None:
+                trainer_class, options = bucketed(SFTTrainer), {"max_tokens": max_tokens}
+            trainer = trainer_class(
+                copy.deepcopy(model), args, train_dataset=data, processing_class=tokenizer, **options
+            )
+            trainer.remove_callback(PrinterCallback)
+            sizes = note_batch_sizes(trainer.model)
+            start = time.perf_counter()
+            steps = trainer.train().global_step
+            seconds = time.perf_counter() - start
+        trained = sum(map(len, trainer.train_dataset["input_ids"]))
+        rate, largest = trained / seconds, max(sizes)
+        default_rate = default_rate or rate
+        loss = held_out_loss(trainer.model, held_out)
+        row(name, steps, largest, all_tokens - trained, f"{rate:,.0f}", f"{rate / default_rate:.2f}x", f"{loss:.3f}")
+
+
+def note_batch_sizes(model: torch.nn.Module) -> list[int]:
+    """A list that gets the padded size of each batch that the model is given."""
+    sizes: list[int] = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
+    return sizes
+
+
+def generate(model: torch.nn.Module, pad: int, prompts: list[list[int]]) -> None:
+    from accelerate import Accelerator
+
+    from accelerate_ext import BucketLoader, PadCollator, predict, prepare_loader
+
+    rows = [{"input_ids": ids} for ids in prompts]
+    lengths = [len(ids) + NEW_TOKENS for ids in prompts]
+    collator = PadCollator(pad, padding_side="left")
+
+    def continuation(batch: dict[str, torch.Tensor]) -> list[list[int]]:
+        return model.generate(**batch, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS)[:, -NEW_TOKENS:].tolist()
+
+    def in_file_order() -> list[list[int]]:
+        size = BUDGET // max(lengths)  # the largest that is safe
+        batches = (collator(rows[start : start + size]) for start in range(0, len(rows), size))
+        return [tokens for batch in batches for tokens in continuation(batch)]
+
+    def by_length() -> list[list[int]]:
+        loader = BucketLoader(rows, lengths, max_tokens=BUDGET, collate_fn=collator)
+        return predict(prepare_loader(Accelerator(cpu=True), loader), continuation)
+
+    title = f"{NEW_TOKENS} new tokens for each of {len(rows)} prompts, in at most {BUDGET:,} tokens of memory"
+    heading(title, "Batches", "Prompts/s", "To file order", "Same outputs")
+    first = None
+    for name, way in {"file order": in_file_order, "bucketed": by_length}.items():
+        start = time.perf_counter()
+        outputs = way()
+        rate = len(rows) / (time.perf_counter() - start)
+        first = first or (rate, outputs)
+        same = sum(own == other for own, other in zip(outputs, first[1], strict=True))
+        row(name, f"{rate:.1f}", f"{rate / first[0]:.2f}x", f"{same} of {len(rows)}")
+
+
+def run(chats: int = 256, held_out: int = 48) -> None:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, tokenizer, all_chats, prompts = load(chats + held_out)
+    fine_tune(model, tokenizer, all_chats[:chats], all_chats[chats:])
+    generate(model.eval(), tokenizer.pad_token_id, prompts)
