@@ -10,7 +10,7 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/.test
+test-slow: $(VENV)/.slow
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-gpu: $(VENV)/.test
@@ -35,6 +35,6 @@ $(VENV)/.demo: setup.cfg $(VENV)/.torch
 	$(BIN)/pip install -q -e ".[lightning]"
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: setup.cfg $(VENV)/.torch
+$(VENV)/.test $(VENV)/.slow $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: setup.cfg $(VENV)/.torch
 	$(BIN)/pip install -q -e ".[$*]"
 	touch $@

@@ -58,7 +58,7 @@ def write_predictions(
     after the last batch that was done. Every rank must call.
 
     Args:
-        loader: A loader from `prepare_loader`, over a dataset or over a stream with `sharded=False`.
+        loader: A loader from `prepare_loader`, over a dataset, `Shards`, or a stream with `sharded=False`.
         function: As for `predict`.
         path: The file. Rank zero writes it, and a folder with ".progress" added to its name records what it is for.
         window: How many neighboring examples, for each rank, are batched by length and then written together.

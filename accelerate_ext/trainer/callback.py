@@ -15,7 +15,7 @@ class RankwiseCallback(TrainerCallback, ExportableState):
     run: "TrainingRun"
 
     def state(self) -> dict[str, Any]:
-        return {"args": {}, "attributes": {"saved": vars(self.run.to_checkpoint())}}
+        return {"args": {}, "attributes": {"saved": self.run.to_checkpoint().to_json()}}
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.run.restore_schedule()

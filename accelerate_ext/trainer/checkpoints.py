@@ -1,14 +1,19 @@
 """Our entry in a checkpoint's trainer_state.json. docs/transformers.md describes it."""
 
+import base64
+import io
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_pt_utils import safe_globals
 
 KEY = "RankwiseCallback"  # the Trainer saves a callback's state under its class's name
 FIRST_KEY = "rankwise"  # under which version 0.1 saved the bare position
+_DATASET_STATES = "dataset_states"
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,24 @@ class Checkpoint:
     choices: dict[str, Any] = field(default_factory=dict)  # the loader's options that the trainer chose by itself
     schedules: dict[str, Any] | None = None
 
+    def to_json(self) -> dict[str, Any]:
+        """As plain data. A dataset's own state may hold tensors, tuples and number keys, which JSON would not keep."""
+        if self.position is None or _DATASET_STATES not in self.position:
+            return vars(self)
+        file = io.BytesIO()
+        torch.save(self.position[_DATASET_STATES], file)
+        position = {**self.position, _DATASET_STATES: base64.b64encode(file.getvalue()).decode()}
+        return vars(replace(self, position=position))
+
+
+def _from_json(saved: dict[str, Any]) -> Checkpoint:
+    position = saved["position"]
+    if _DATASET_STATES in position:
+        file = io.BytesIO(base64.b64decode(position[_DATASET_STATES]))
+        with safe_globals():
+            position[_DATASET_STATES] = torch.load(file, weights_only=True)
+    return Checkpoint(**saved)
+
 
 def read_checkpoint(folder: str | None, *, ignore_data_skip: bool) -> Checkpoint:
     """The entry of the checkpoint in `folder`, if there is one to resume from."""
@@ -30,7 +53,7 @@ def read_checkpoint(folder: str | None, *, ignore_data_skip: bool) -> Checkpoint
     state = json.loads(Path(folder, TRAINER_STATE_NAME).read_text(encoding="utf-8"))
     entries = state.get("stateful_callbacks") or {}
     if entries.get(KEY, {}).get("attributes"):
-        return Checkpoint(**entries[KEY]["attributes"]["saved"])
+        return _from_json(entries[KEY]["attributes"]["saved"])
     if FIRST_KEY in entries:
         return Checkpoint(entries[FIRST_KEY]["attributes"], state["global_step"], choices={"quadratic_length": None})
     if not ignore_data_skip:

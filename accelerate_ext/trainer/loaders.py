@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-import rankwise
 from accelerate_ext.prepare import dataloader_ranks
 from accelerate_ext.trainer.collators import TrainerCollator, collator_for
 from accelerate_ext.trainer.lengths import DatasetLengths, Measured
@@ -14,6 +13,7 @@ from accelerate_ext.trainer.losses import bare_model
 from accelerate_ext.trainer.measuring import Collator, Lengths, UnknownInputError, fixed_randomness, flattens, read_rows
 from rankwise.loading.bucket_loader import BucketLoader
 from rankwise.loading.loader import Loader
+from rankwise.api import Shards, StreamBucketLoader
 from rankwise.planning import FixedShapes, PlanOptions
 from rankwise.planning.cost import over_budget
 from rankwise.planning.planner import check_lengths
@@ -159,10 +159,11 @@ class Loaders:
 
     def _stream_loader(self, dataset: Any, collator: TrainerCollator, options: dict[str, Any]) -> Loader[Any]:
         options.setdefault("packed", collator.is_known_to_flatten())
-        if not isinstance(dataset, rankwise.Shards):
+        sources = dataset.sources.values() if isinstance(dataset, Mix) else [dataset]
+        if not all(isinstance(source, Shards) for source in sources):
             options.setdefault("sharded", False)  # as the Trainer takes a stream to be the whole data on every rank
         length = self._lengths.of_stream(collator)
-        return self._bound(rankwise.StreamBucketLoader(dataset, length=length, **options))
+        return self._bound(StreamBucketLoader(dataset, length=length, **options))
 
     def _bound(self, loader: Loader[Any]) -> Loader[Any]:
         accelerator = self._trainer.accelerator
@@ -177,4 +178,5 @@ class Loaders:
 def _is_stream(dataset: Any) -> bool:
     if isinstance(dataset, Mix):
         return dataset.lengths is None
-    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+    is_lazy = getattr(dataset, "is_lazy", False) is True  # as a Lhotse manifest says of itself
+    return is_lazy or isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")

@@ -162,6 +162,7 @@ class TrainingRun:
         self._is_in_batch = True
         trainer.current_gradient_accumulation_steps = 1  # so that the loss stays this batch's own mean
         self.loss.begin_batch(inputs, self.loader, step, accumulation=trainer.args.gradient_accumulation_steps)
+        self.loader.wait_watch.start(step)
         loss = own_step(model, inputs, trainer.bucket_count.num_items(inputs, step))
         self._is_in_batch = False
         self.loss.end_batch()

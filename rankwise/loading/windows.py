@@ -16,6 +16,7 @@ from rankwise.planning.cost import over_budget
 from rankwise.sources.base import Batches
 from rankwise.sources.indexed import IndexedSource
 from rankwise.sources.mix import Mix
+from rankwise.sources.streams.source import StreamSource
 from rankwise.sources.workers import WorkerOptions
 from rankwise.state.position import Position
 
@@ -39,11 +40,11 @@ class Windows:
 
     def __init__(self, loader: Loader[Any]) -> None:
         source: Any = loader.source
-        is_whole_stream = getattr(source, "sharded", True) is not True and hasattr(source.dataset, "__iter__")
+        is_whole_stream = isinstance(source, StreamSource) and not source.layout.sharded
         if isinstance(source.dataset, Mix) or not (isinstance(source, IndexedSource) or is_whole_stream):
             raise TypeError(
                 f"This {type(loader).__name__} mixes its sources or gives each rank its own, so its examples have no "
-                "one order to be written in. Use a BucketLoader, or a stream with sharded=False, for each source."
+                "one order to be written in. Use a BucketLoader, Shards, or a stream with sharded=False."
             )
         self._loader = loader
         self._source = source

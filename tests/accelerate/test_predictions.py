@@ -4,7 +4,7 @@ import resource
 import pytest
 import torch
 
-from accelerate_ext import BucketLoader, PadCollator, predict, prepare_loader, write_predictions
+from accelerate_ext import BucketLoader, PadCollator, StreamBucketLoader, predict, prepare_loader, write_predictions
 from tests.accelerate.harness import accelerator_for
 from tests.ranks import run_ranks
 from tests.toy import lengths_of, loader_for
@@ -31,6 +31,7 @@ def _write(world, path, stop_at=None):
     return seen
 
 
+@pytest.mark.slow
 def test_predictions_are_written_in_order_and_resume_on_other_ranks(tmp_path):
     path = tmp_path / "out.jsonl"
     before = run_ranks(_write, 2, 2, path, 8, init=False)
@@ -40,6 +41,34 @@ def test_predictions_are_written_in_order_and_resume_on_other_ranks(tmp_path):
     assert [json.loads(line) for line in path.read_text().splitlines()] == EXPECTED
     assert sorted(index for rank in before + after for index in rank) == [*range(100), 101]
     assert [entry.name for entry in (tmp_path / "out.jsonl.progress").iterdir()] == ["input.json"]
+
+
+def _write_a_stream(path):
+    accelerator, calls = accelerator_for(1), []
+
+    def doubled(batch):
+        calls.append(batch)
+        if len(calls) == 25:
+            raise KeyboardInterrupt
+        return [word * 2 for word in batch]
+
+    def write(sharded=False):
+        words = ("ab"[size % 2] * size for size in lengths_of(1200))
+        loader = StreamBucketLoader(words, length=len, max_tokens=400, sharded=sharded, collate_fn=list)
+        return write_predictions(prepare_loader(accelerator, loader), doubled, path, window=100)
+
+    with pytest.raises(KeyboardInterrupt):
+        write()
+    assert write() == 1200
+    assert sum(map(len, calls)) - len(calls[24]) == 1200
+    with pytest.raises(TypeError, match="no one order"):
+        write(sharded=True)
+
+
+def test_a_stream_that_can_be_read_once_is_written_in_order(tmp_path):
+    run_ranks(_write_a_stream, 1, tmp_path / "out", init=False)
+    lines = (tmp_path / "out").read_text().splitlines()
+    assert [json.loads(line) for line in lines] == ["ab"[size % 2] * size * 2 for size in lengths_of(1200)]
 
 
 def _refusals(folder):

@@ -185,6 +185,10 @@ def _trl_options():
             sft(LEAKING["Bloom"](), **settings).train()
     packed = sft(packing=True, max_length=48)
     assert all_examples([train(packed)]) == list(range(len(packed.train_dataset)))
+    stream = sft(
+        options={"train_dataset": chats().to_iterable_dataset()}, max_steps=2, padding_free=True, max_length=None
+    )
+    assert len(train(stream)["steps"]) == 2
     split = {"max_tokens": 16, "bucketing": {"oversize": "split"}}
     with pytest.raises(ValueError, match="max_length=None"):
         sft(options=split, max_length=16).train()

@@ -54,6 +54,7 @@ class StreamSource(BufferedSource):
             shuffle=options.shuffle,
         )
         super().__init__(dataset, layout, measuring)
+        self.length_of = length
         self._shares = StreamShares(dataset, length, sharded=bool(sharded)) if isinstance(dataset, Mix) else None
 
     def dealer(self, context: ReadContext, *, is_released: bool = False) -> Dealer:
