@@ -132,7 +132,7 @@ class Loaders:
         return self._keep, int(min(budget, context))
 
     def _text_config(self) -> Any:
-        config = getattr(bare_model(self._trainer), "config", None)
+        config: Any = getattr(bare_model(self._trainer), "config", None)
         return config.get_text_config() if hasattr(config, "get_text_config") else None
 
     def _quadratic_length(self, data: Measured) -> float | None:

@@ -96,7 +96,7 @@ def measure(dataset: Any, length: CollatedLength) -> Floats:
 
 def apply_to_rows(dataset: Any, length: Callable[[Any], Any], indices: Sequence[int]) -> Floats:
     """`length` of the examples at these indices."""
-    lengths = []
+    lengths: list[Any] = []
     with fixed_randomness():
         for start in range(0, len(indices), _ROWS_AT_ONCE):
             lengths += map(length, read_rows(dataset, list(indices[start : start + _ROWS_AT_ONCE])))

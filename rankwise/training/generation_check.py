@@ -28,8 +28,9 @@ def refusing_right_padding() -> Iterator[None]:
             handle.remove()
         keeps_last_only = isinstance(kwargs.get("logits_to_keep"), int) and kwargs["logits_to_keep"] == 1
         mask = kwargs.get("attention_mask")
-        has_mask = isinstance(mask, torch.Tensor) and mask.ndim == 2
-        if keeps_last_only and has_mask and is_causal_language_model(module) and not mask[:, -1].all():
+        if not (keeps_last_only and isinstance(mask, torch.Tensor) and mask.ndim == 2):
+            return
+        if is_causal_language_model(module) and not mask[:, -1].all():
             raise ValueError(
                 "These prompts are padded on the right, so the model would go on from the padding and generate wrong "
                 "text. Give the loader collate_fn=PadCollator(pad_token_id, padding_side='left')."

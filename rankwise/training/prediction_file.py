@@ -113,7 +113,7 @@ class PredictionFile:
         return lines
 
     def _read_journals(self, run: str) -> dict[int, str]:
-        lines = {}
+        lines: dict[int, str] = {}
         for path in self._folder.glob(f"{run}-*.journal"):
             *whole, _ = path.read_text(encoding="utf-8").split("\n")
             entries = (entry.partition(" ") for entry in whole)
