@@ -11,9 +11,9 @@ from accelerate_ext.trainer.collators import TrainerCollator, collator_for
 from accelerate_ext.trainer.lengths import DatasetLengths, Measured
 from accelerate_ext.trainer.losses import bare_model
 from accelerate_ext.trainer.measuring import Collator, Lengths, UnknownInputError, fixed_randomness, flattens, read_rows
+from rankwise.api import Shards, StreamBucketLoader
 from rankwise.loading.bucket_loader import BucketLoader
 from rankwise.loading.loader import Loader
-from rankwise.api import Shards, StreamBucketLoader
 from rankwise.planning import FixedShapes, PlanOptions
 from rankwise.planning.cost import over_budget
 from rankwise.planning.planner import check_lengths

@@ -28,7 +28,7 @@ class Stateful(torch.utils.data.IterableDataset):
 
     def __iter__(self):
         start, self.start = self.start, 0
-        for self.read in range(start + 1, EXAMPLES + 1):  # noqa: B020
+        for self.read in range(start + 1, EXAMPLES + 1):
             yield rows()[self.read - 1]
 
     def state_dict(self):
