@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset
 
 from rankwise.lengths.digest import digest
 from rankwise.planning import Planner, PlanOptions, as_lengths
@@ -17,7 +16,7 @@ from rankwise.planning.lengths import unit_of
 from rankwise.planning.planner import check_lengths, item_examples
 from rankwise.sources.base import Batches, ReadContext, Source
 from rankwise.sources.batch_maker import BatchMaker, BatchRequest, MadeBatch
-from rankwise.sources.mix import Mix
+from rankwise.sources.indexable import check_indexable, check_one_length_each
 from rankwise.sources.mixed.planner import WorstBatches
 from rankwise.sources.mixed.repeats import AnyPlanner, planner_for
 from rankwise.sources.planned import PlannedRows, ScheduleProgress, continue_schedule, saved_bits
@@ -25,34 +24,6 @@ from rankwise.sources.workers import WorkerPool, set_dataset_epoch
 from rankwise.state.position import Position, StepInfo
 
 _MOST_SPARES = 256
-
-
-def check_indexable(dataset: Any, *, name: str = "The dataset", is_wrapped: bool = False) -> None:
-    """Raises for a stream, even one that has `__getitem__` and `__len__`."""
-    if isinstance(dataset, (IterableDataset, Iterator)) or not hasattr(dataset, "__getitem__"):
-        raise TypeError(f"{name}, a {type(dataset).__name__}, cannot be read by index. Use StreamBucketLoader for it.")
-    if getattr(dataset, "is_lazy", False) is True:
-        raise TypeError(
-            f"{name} is a lazy {type(dataset).__name__}, which finds an index by reading from its start. That takes "
-            "quadratic time, and loses examples if it shuffles. Use StreamBucketLoader for it, or call .to_eager()."
-        )
-    if isinstance(dataset, Mix) and is_wrapped:
-        raise TypeError(f"{name} is a Mix, and reading it so would ignore its weights. Give the loader the mix itself.")
-    if isinstance(dataset, Subset):
-        check_indexable(dataset.dataset, name="The dataset inside a Subset", is_wrapped=True)
-    elif isinstance(dataset, (ConcatDataset, StackDataset)):
-        parts: Any = dataset.datasets
-        for part in parts.values() if isinstance(parts, Mapping) else parts:
-            check_indexable(part, name=f"A part of a {type(dataset).__name__}", is_wrapped=True)
-
-
-def check_one_length_each(dataset: Any, lengths: int, *, name: str = "The dataset") -> None:
-    """Raises if a dataset that knows its size has not as many examples as there are lengths."""
-    if hasattr(dataset, "__len__") and len(dataset) != lengths:
-        raise ValueError(
-            f"{name} has {len(dataset)} examples but lengths has {lengths}, so index {min(len(dataset), lengths)} "
-            "has no match. Give one length for each example, in dataset order, after any filtering or splitting."
-        )
 
 
 class IndexedSource(Source):

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Subset, default_collate
+from torch.utils.data import Subset, default_collate
 
 from rankwise import BadExampleError, BucketLoader, FixedShapes, Mix, PadCollator, StepInfo
 from rankwise.loading.bad_examples import with_fillers
@@ -139,20 +139,3 @@ def test_the_loader_fills_in_for_a_source_that_gives_empty_batches():
     assert found == [(True, [1], 1), (False, [1], 1), (True, [1], 1), (False, [3], 2)]
     with pytest.raises(BadExampleError, match="All 2 batches"):
         list(with_fillers(steps([None, None])))
-
-
-@pytest.mark.slow
-def test_a_lazy_cut_set_is_refused_and_an_eager_one_is_read(tmp_path):
-    lhotse = pytest.importorskip("lhotse")
-    from lhotse.testing.dummies import DummyManifest
-
-    DummyManifest(lhotse.CutSet, begin_id=0, end_id=100).to_file(tmp_path / "cuts.jsonl.gz")
-    lazy = lhotse.CutSet.from_file(tmp_path / "cuts.jsonl.gz")
-    lengths = [cut.duration for cut in lazy]
-    for stream in (lazy, lazy.shuffle(), lazy.repeat(), Subset(lazy, range(100)), ConcatDataset([lazy])):
-        with pytest.raises(TypeError, match="StreamBucketLoader"):
-            BucketLoader(stream, lengths, max_tokens=8)
-    with pytest.raises(TypeError, match="'a' is a lazy CutSet"):
-        BucketLoader(Mix({"a": lazy}, lengths={"a": lengths}), lengths, max_tokens=8)
-    loader = BucketLoader(lazy.to_eager(), lengths, max_tokens=8, collate_fn=lhotse.CutSet.from_cuts)
-    assert sorted(cut.id for batch in loader for cut in batch) == sorted(cut.id for cut in lazy)

@@ -241,3 +241,48 @@ def _weights_by_rank():
 @pytest.mark.slow
 def test_ranks_with_different_weights_are_refused():
     run_ranks(_weights_by_rank, 2)
+
+
+def _bucket_trainer_on_a_mix():
+    import transformers
+
+    class Rows(list):
+        def __getitem__(self, index):
+            if self is sources["small"] and index == 5:
+                raise OSError("corrupt file")
+            return {"input_ids": (ids := super().__getitem__(index)), "labels": ids}
+
+    sources = {"big": Rows([1] * n for n in lengths_of(60) + 1), "small": Rows([2] * n for n in lengths_of(12) + 1)}
+    mix = Mix(sources, lengths={name: list(map(len, rows)) for name, rows in sources.items()}, weights=WEIGHTS)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1))
+    trained = []
+    model.register_forward_pre_hook(
+        lambda _, __, batch: trained.extend(batch["input_ids"][:, 0].tolist()), with_kwargs=True
+    )
+    arguments = transformers.TrainingArguments(
+        "out",
+        use_cpu=True,
+        num_train_epochs=2,
+        logging_strategy="epoch",
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    trainer = accelerate_ext.BucketTrainer(
+        model=model,
+        args=arguments,
+        train_dataset=mix,
+        data_collator=collate,
+        max_tokens=60,
+        bucketing={"skip_bad_examples": 0.05},
+    )
+    trainer.train()
+    return trained, [row["rankwise/share/small"] for row in trainer.state.log_history if "loss" in row]
+
+
+@pytest.mark.slow
+def test_bucket_trainer_takes_a_mix_with_a_bad_example():
+    pytest.importorskip("transformers")
+    ranks = run_ranks(_bucket_trainer_on_a_mix, 2, init=False)
+    assert Counter(source for trained, _ in ranks for source in trained) == {1: 72, 2: 66}
+    assert ranks[0][1] == [0.5, 0.5]

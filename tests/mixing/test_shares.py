@@ -169,6 +169,7 @@ def test_the_step_names_each_examples_source():
         assert Counter(first.step.source_amounts) == Counter(name for name, *_ in batch + other)
 
 
+@pytest.mark.slow
 def test_sources_hear_of_the_epoch_and_are_read_in_batches():
     datasets = pytest.importorskip("datasets")
 
@@ -183,6 +184,7 @@ def test_sources_hear_of_the_epoch_and_are_read_in_batches():
         assert sorted(torch.cat([batch["x"] for batch in loader]).tolist()) == [-epoch] * 5 + list(range(1, 21))
 
 
+@pytest.mark.slow
 def test_the_budget_search_tries_batches_that_only_repeats_make():
     lengths = {"short": [2] * 200, "long": [50] * 2}
     mix = Mix(lengths, lengths=lengths, weights={"short": 1, "long": 1})

@@ -14,7 +14,8 @@ from rankwise.planning.cost import both_sides
 from rankwise.progress import print_once
 from rankwise.sources.base import Batches, ReadContext, Source
 from rankwise.sources.batch_maker import BatchRequest, MadeBatch
-from rankwise.sources.indexed import IndexedSource, check_indexable, check_one_length_each
+from rankwise.sources.indexable import check_indexable, check_one_length_each
+from rankwise.sources.indexed import IndexedSource
 from rankwise.sources.mix import Mix
 from rankwise.sources.mixed.planner import MixPlanner, WorstBatches, usable_examples
 from rankwise.sources.mixed.progress import History, MixProgress, MixRows, Part, read_interrupted, times_seen
