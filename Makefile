@@ -1,8 +1,11 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHON ?= python3
+NCCL_VENV ?= .venv-nccl
+# Only these files are imported, so the GPU tests need none of the packages that the other tests do.
+GPU_TESTS = $(shell grep -rlE 'mark\.gpu|each_backend' tests --include='test_*.py' | sort)
 
-.PHONY: demo test test-slow test-gpu lint bench
+.PHONY: demo test test-slow test-nccl test-gpu soak lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/rankwise demo $(ARGS)
@@ -13,8 +16,16 @@ test: $(VENV)/.test
 test-slow: $(VENV)/.slow
 	$(BIN)/pytest -m slow $(ARGS)
 
-test-gpu: $(VENV)/.test
-	$(BIN)/pytest -m gpu -rs $(ARGS)
+test-nccl: $(NCCL_VENV)/.installed
+	tests/nccl/stand_in/run $(NCCL_VENV)/bin/python -m pytest -m gpu $(GPU_TESTS) $(ARGS)
+
+# With the machine's own Python. It installs nothing, and ends within ten minutes.
+test-gpu:
+	timeout -k 5 120 $(PYTHON) -m benchmarks.gpu_throughput; benchmark=$$?; \
+	timeout -k 10 -s INT 450 $(PYTHON) -m pytest -m gpu -v -rsf $(GPU_TESTS) $(ARGS) && exit $$benchmark
+
+soak: $(VENV)/.test
+	$(BIN)/python -m tests.rings.soak $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -29,6 +40,12 @@ bench: $(VENV)/.bench
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==2.13.0
+	touch $@
+
+# The CUDA build of torch, 5.5 GB with its libraries.
+$(NCCL_VENV)/.installed: setup.cfg
+	$(PYTHON) -m venv $(NCCL_VENV)
+	$(NCCL_VENV)/bin/pip install -q torch==2.14.1 -e ".[lightning,accelerate]" hypothesis pytest pytest-timeout
 	touch $@
 
 $(VENV)/.demo: setup.cfg $(VENV)/.torch

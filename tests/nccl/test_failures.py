@@ -112,7 +112,7 @@ def _catch_unwatched():
     failure_mode("raise")
     start_world("nccl")
     with pytest.raises(dist.DistBackendError):
-        _train(lambda: (time.sleep(40), os._exit(0)))
+        _train(lambda: (time.sleep(30), os._exit(0)))
 
 
 def test_the_raise_mode_does_not_hang_without_the_watchdog(tmp_path):

@@ -1,12 +1,14 @@
 """Runs one test body on gloo, and on NCCL where there is a GPU or the stand-in for one."""
 
 import os
+import warnings
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from rankwise.distributed.collectives import gather_objects
 from rankwise.distributed.groups import uses_nccl
 from tests.ranks import run_ranks
 
@@ -34,6 +36,18 @@ def set_timeout(seconds, group=None):
 def share_one_gpu():
     """NCCL lets ranks share a GPU if it takes them for different hosts."""
     os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def as_one_gpu_nodes():
+    """For a framework's job. Lightning refuses two ranks on one GPU of a node, and a machine may have only one."""
+    warnings.simplefilter("ignore")
+    share_one_gpu()
+    if ON_STAND_IN:
+        dist.broadcast_object_list = _broadcast_objects  # torch's own needs kernels
+
+
+def _broadcast_objects(objects, src=0, group=None, **_):
+    objects[:] = gather_objects(list(objects), group)[src]
 
 
 def start_world(backend, timeout=150, bound=True):

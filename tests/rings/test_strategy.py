@@ -20,7 +20,7 @@ from rankwise.distributed import internals
 from rankwise.distributed.failure_modes import ASYNC
 from rankwise.distributed.rings import Ring
 from tests.ranks import run_ranks
-from tests.rings.backends import assert_close, each_backend, share_one_gpu
+from tests.rings.backends import as_one_gpu_nodes, assert_close, each_backend
 from tests.rings.faults import QUIET, Line, make_trainer
 
 DATA = torch.arange(32.0).reshape(8, 4) / 10
@@ -110,7 +110,7 @@ def test_gradient_rings_and_a_hook_of_the_user_work_on_the_cpu():
 
 
 def _as_one_device_nodes(backend):
-    share_one_gpu()
+    as_one_gpu_nodes()
     strategy = RingDDPStrategy({1: [1, 0], 2: [1], 3: Ring([0], backend="gloo")}, gradient_rings=[0, 1])
     trainer, model = make_trainer(strategy, accelerator="cuda" if backend == "nccl" else "cpu"), Line()
     trainer.fit(model, DataLoader(DATA))
