@@ -17,7 +17,7 @@ test-slow: $(VENV)/.slow
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-nccl: $(NCCL_VENV)/.installed
-	tests/nccl/stand_in/run $(NCCL_VENV)/bin/python -m pytest -m gpu $(GPU_TESTS) $(ARGS)
+	tests/nccl/stand_in/run $(NCCL_VENV)/bin/python -m pytest -m gpu tests/nccl tests/rings $(ARGS)
 
 # With the machine's own Python. It installs nothing, and ends within ten minutes.
 test-gpu:

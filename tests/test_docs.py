@@ -12,7 +12,13 @@ from tests.ranks import run_ranks
 ROOT = Path(__file__).parents[1]
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 # Ranks, whether the page expects an open process group, and how many blocks come before its fragments.
-JOBS = {"frameworks": (2, False, None), "exactness": (2, True, None), "rings": (3, False, 1), "failures": (1, False, 0)}
+JOBS = {
+    "frameworks": (2, False, None),
+    "exactness": (2, True, None),
+    "rings": (3, False, 1),
+    "failures": (1, False, 0),
+    "preemption": (1, False, 0),
+}
 
 
 def blocks_of(page):

@@ -23,6 +23,7 @@ _PRIVATE_NAMES = (
     "distributed.distributed_c10d._process_group_name",
     "distributed.distributed_c10d._world.pg_group_ranks",
     "distributed.distributed_c10d._world.pg_map",
+    "distributed.ProcessGroup._device_types",
     "distributed.ProcessGroup._get_backend",
     "distributed.ProcessGroup._register_backend",
     "distributed.ProcessGroup._set_default_backend",
@@ -62,12 +63,8 @@ def open_groups() -> list[dist.ProcessGroup]:
 
 
 def _backends_of(group: Any) -> list[Any]:
-    backends = []
-    for device_type in ("cuda", "xpu", "cpu"):
-        with contextlib.suppress(RuntimeError):  # the group does not serve this kind of device
-            backend = group._get_backend(torch.device(device_type))
-            backends.append(getattr(backend, "wrapped_pg", backend))  # TORCH_DISTRIBUTED_DEBUG wraps it
-    return backends
+    backends = [group._get_backend(device) for device in group._device_types]
+    return [getattr(backend, "wrapped_pg", backend) for backend in backends]  # TORCH_DISTRIBUTED_DEBUG wraps them
 
 
 def timeout_of(group: dist.ProcessGroup | None) -> timedelta:

@@ -37,6 +37,10 @@ class Board:
         values |= {f"heartbeat/{self.rank}": first.encode(), f"trace/{self.rank}": "", f"notice/{self.rank}": ""}
         store.multi_set(list(values), list(values.values()))
 
+    def note_host(self, store: Any) -> None:
+        """Read rank 0's first heartbeat, so that it can be named even if it takes the store away at once."""
+        self._note_heartbeats([0], [store.get("heartbeat/0")], now=0)
+
     @property
     def in_reach(self) -> bool:
         return not (self.link.down or self.host_left or self.link.is_stalled)

@@ -58,6 +58,7 @@ class Monitor(threading.Thread):
         self.board = Board(Link.to_job_store(self._name), rank, world.size())
         store = dist.PrefixStore(self._name, internals.default_store())
         self.board.create_keys(store, self.probe.heartbeat(self._now, self.neighbours))
+        self.board.note_host(store)
         # This also waits until all ranks have created their keys.
         self.stragglers = StragglerFinder(self.board, store, internals.timeout_of(world))
 

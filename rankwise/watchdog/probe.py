@@ -1,5 +1,6 @@
 """Turns the state of this rank into heartbeats."""
 
+import contextlib
 import os
 import re
 import socket
@@ -61,7 +62,8 @@ class Probe:
         frame = None if error or left else sys._current_frames().get(self.thread_id)
         urgent = alert or left or nccl_has_failed or error is not None
         if not self._has_given_up:  # from then on, the wait that failed is all that matters
-            self._finder.update(now, frame, patience=self.patience, urgent=urgent)
+            with contextlib.suppress(KeyError, ValueError):  # the watched thread is just opening or closing a group
+                self._finder.update(now, frame, patience=self.patience, urgent=urgent)
             self._has_given_up = error is not None and is_failed_collective(error)
             self._failed_wait = self._finder.failed_wait(error, now) if error and self._has_given_up else None
         heartbeat.activity = stacks.activity(frame)

@@ -25,6 +25,11 @@ _END_OF_BATCH = "coalesced"
 _group_keys: "weakref.WeakKeyDictionary[dist.ProcessGroup, str]" = weakref.WeakKeyDictionary()
 
 
+class _Operation(NamedTuple):
+    record: Record
+    transfers: list[Record]  # empty for a collective
+
+
 class _Sighting(NamedTuple):
     wait: Wait
     identity: Hashable  # differs for the next wait, however alike
@@ -47,6 +52,7 @@ class WaitFinder:
         self.is_overdue = False
         self._check_ins = check_ins_of(world)
         self._blocking_wait = is_on(BLOCKING)
+        self._created_at = time.time()
         self._stalled_since: dict[Hashable, float] = {}
         self._sighting: _Sighting | None = None  # the latest, which may have ended
         self._began = 0.0
@@ -109,29 +115,32 @@ class WaitFinder:
     def _read_records(self, groups: dict[str, dist.ProcessGroup]) -> _Sighting | None:
         """Bring `finished` up to date, and find the oldest pending operation."""
         records = [record for record in internals.recent_records() if record.group_name in groups]
-        operations = sorted(_merge_batches(records), key=lambda operation: operation[0].launched_at)
-        pending = [(record, transfers) for record, transfers in operations if record.pending]
-        if self._blocking_wait:
-            # No thread of torch's then retires NCCL's records, and only the newest one tells the truth.
-            pending = [
-                operation for operation in pending if operation[0].backend != "nccl" or operation == operations[-1]
-            ]
+        operations = sorted(_merge_batches(records), key=lambda operation: operation.record.launched_at)
+        pending = [operation for operation in operations if self._is_pending(operation, newest=operations[-1])]
 
         finished = {record.group_name: record.number for record in records}
         for record, transfers in reversed(pending):
             if not transfers:
                 finished[record.group_name] = record.number - 1
         self.finished.update({group_key(groups[name]): count for name, count in finished.items()})
-        self._last_launched = _recorded_wait(*operations[-1], groups) if operations else None
+        self._last_launched = _recorded_wait(operations[-1], groups) if operations else None
         if not pending:
             return None
-        record, transfers = pending[0]
+        oldest = pending[0].record
         return _Sighting(
-            _recorded_wait(record, transfers, groups),
-            identity=record.launched_at,
-            age=max(0.0, time.time() - record.launched_at),
-            timed_by_torch=not (self._blocking_wait and record.backend == "nccl"),
+            _recorded_wait(pending[0], groups),
+            identity=oldest.launched_at,
+            age=max(0.0, time.time() - oldest.launched_at),
+            timed_by_torch=not (self._blocking_wait and oldest.backend == "nccl"),
         )
+
+    def _is_pending(self, operation: _Operation, *, newest: _Operation) -> bool:
+        record = operation.record
+        if record.launched_at < self._created_at:
+            return False  # an earlier world that failed may have left records under the same names
+        if self._blocking_wait and record.backend == "nccl" and operation is not newest:
+            return False  # no thread of torch's then retires records, and only the newest one tells the truth
+        return record.pending
 
 
 def group_key(group: dist.ProcessGroup) -> str:
@@ -152,20 +161,17 @@ def _label(group: dist.ProcessGroup) -> str:
     return f"process group {group.group_name}" if group.group_desc == "undefined" else group.group_desc
 
 
-def _merge_batches(records: list[Record]) -> list[tuple[Record, list[Record]]]:
-    """Each operation's record, with those of its transfers.
-
-    The records of a batch's parts are never retired. The one that closes the batch stands for them all.
-    """
-    operations: list[tuple[Record, list[Record]]] = []
+def _merge_batches(records: list[Record]) -> list[_Operation]:
+    """The records of a batch's parts are never retired. The one that closes the batch stands for them all."""
+    operations: list[_Operation] = []
     for record in records:
         if record.operation != _END_OF_BATCH:
-            operations.append((record, [record] if record.is_transfer else []))
+            operations.append(_Operation(record, [record] if record.is_transfer else []))
             continue
         parts = []
-        while operations and _is_part_of_batch(operations[-1][0], record):
-            parts.append(operations.pop()[0])
-        operations.append((record, [part for part in parts if part.is_transfer]))
+        while operations and _is_part_of_batch(operations[-1].record, record):
+            parts.append(operations.pop().record)
+        operations.append(_Operation(record, [part for part in parts if part.is_transfer]))
     return operations
 
 
@@ -174,7 +180,8 @@ def _is_part_of_batch(record: Record, closing: Record) -> bool:
     return record.group_name == closing.group_name and same_numbers and record.operation != _END_OF_BATCH
 
 
-def _recorded_wait(record: Record, transfers: list[Record], groups: dict[str, dist.ProcessGroup]) -> Wait:
+def _recorded_wait(operation: _Operation, groups: dict[str, dist.ProcessGroup]) -> Wait:
+    record, transfers = operation
     group = groups[record.group_name]
     wait = Wait(
         group_key(group),

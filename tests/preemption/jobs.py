@@ -60,12 +60,12 @@ class OutOfStep(Recorder):
         dawdle(self.pause)  # after the step's last collective, so that the ranks end it at different times
 
 
-def lightning_job(folder, pause, workers=0, strategy="ddp_rings", variables=None):
+def lightning_job(folder, pause, workers=0, strategy="ddp_rings", variables=None, world=None):
     os.environ.update(variables or {})
     callbacks = [ModelCheckpoint(folder, save_last=True)]
     callbacks += [] if strategy == "ddp_rings" else [lightning_ext.SaveOnPreemption()]
     options = {"strategy": strategy, "max_epochs": EPOCHS, "accumulate_grad_batches": ACCUMULATION}
-    trainer = trainer_for(int(os.environ["WORLD_SIZE"]), callbacks, default_root_dir=folder, **options)
+    trainer = trainer_for(world or int(os.environ["WORLD_SIZE"]), callbacks, default_root_dir=folder, **options)
     module = OutOfStep(folder, pause)
     resume_from = None if "SLURM_JOB_ID" in os.environ else "last"  # under SLURM, Lightning looks by itself
     trainer.fit(module, loader_for(EXAMPLES, seed=0, num_workers=workers), loader_for(12), ckpt_path=resume_from)

@@ -41,13 +41,14 @@ def assert_like_an_unbroken_run(folder, function, world, tmp_path):
     torch.testing.assert_close(torch.load(folder / "weights-0"), torch.load(unbroken / "weights-0"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", JOBS)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+@pytest.mark.parametrize("seed", range(3))
 def test_sigterm_at_random_moments_loses_and_repeats_nothing(tmp_path, kind, seed):
     rng, folder = random.Random(f"{kind} {seed}"), tmp_path / "run"
     world, workers = 2 + seed % 2, seed % 2 or seed // 2
     folder.mkdir()
-    for _ in range(3 if seed else 1):
+    for _ in range(3):
         job = Job(tmp_path, JOBS[kind], world, str(folder), 0.15, workers)
         interrupt(job, after=rng.uniform(0, 1), ranks=rng.sample(range(world), rng.choice([1, 1, world])))
         outcome = job.finish()
@@ -111,6 +112,7 @@ def test_a_signal_after_the_last_step_is_not_swallowed(tmp_path):
     assert run_job(tmp_path, _signalled_too_late, 1).codes == [-signal.SIGTERM]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "state", "requeued"),
     [(signal.SIGUSR1, "RUNNING", True), (signal.SIGTERM, "RUNNING", True), (signal.SIGTERM, "COMPLETING", False)],

@@ -149,6 +149,7 @@ def _behind_a_log_filter():
     plain_job("gloo", "raise", 1, None, workers=1)
 
 
+@pytest.mark.slow
 def test_a_log_filter_and_an_uploader_are_left_alone(tmp_path):
     job = Job(tmp_path, _behind_a_log_filter, 2)
     outcome = job.finish()
@@ -166,6 +167,7 @@ def _raises_before_a_ring_opens():
         open_rings({1: Ring()})
 
 
+@pytest.mark.slow
 def test_ranks_that_wait_to_open_rings_are_watched_too(tmp_path):
     report = run_job(tmp_path, _raises_before_a_ring_opens, 2).failed_cleanly()
     assert "held up by rank 1." in report
@@ -250,6 +252,7 @@ def test_a_rank_that_exited_with_0_is_not_dead_to_a_gather(tmp_path):
         assert outcome.codes == [0, 0, 0], outcome.text
 
 
+@pytest.mark.slow
 def test_healthy_jobs_are_left_alone(tmp_path):
     jobs = [Job(tmp_path, job, 2) for job in (_slow_but_healthy, _all_raise_then_go_on, _rank_zero_leaves_first)]
     slow, retried, early = [job.finish() for job in jobs]
