@@ -16,7 +16,7 @@ from rankwise.planning.arrays import Floats, Ints, divide_up
 from rankwise.planning.cutting import Cutter, Runs, batch_count
 from rankwise.planning.length_bins import LengthBins
 from rankwise.planning.rebalancing import level
-from rankwise.planning.strata import Strata
+from rankwise.planning.strata import MOST_STRATA, Strata
 
 _FEWEST_ROWS = 6
 _GROUPS = 32
@@ -79,7 +79,9 @@ def matched_bounds(bins: LengthBins, replicas: int) -> Ints | None:
         else:
             high = spare
     tops = cutter.tops(cutter.stop, runs, count)
-    level(cutter, tops[-min(4 * replicas, divide_up(count, 8)) :], replicas=1)
+    # The shortest batches share what room is left, but not so many as to reach those of the short rows.
+    sharing = min(4 * replicas, divide_up(count, 3 * MOST_STRATA) + 1)
+    level(cutter, tops[-sharing:], replicas=1)
     return np.append(0, tops[::-1])
 
 
