@@ -12,7 +12,7 @@ from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.windows import Windows
 from rankwise.planning.options import whole_number
 from rankwise.progress import print_once
-from rankwise.training.generation_check import refusing_right_padding
+from rankwise.training.generation_check import CheckedFunction
 from rankwise.training.prediction_file import PredictionFile
 from rankwise.training.predictions import Results, portable, split_by_example
 
@@ -35,7 +35,8 @@ def predict(loader: PreparedLoader[Any], function: Callable[[Any], Any], *, by_e
     _check_prepared(loader)
     results = Results(loader.source.examples)
     whole_outputs = []
-    with torch.no_grad(), refusing_right_padding():
+    function = CheckedFunction(function)
+    with torch.no_grad():
         for batch in loader:
             step = loader.step
             output = function(batch)
@@ -77,7 +78,8 @@ def write_predictions(
         done = file.written + len(file.recovered)
         print_once(f"rankwise: {done} predictions for {path} are done already. Delete it to start afresh.")
     to_device = loader.loop.to_device or (lambda batch: batch)
-    with torch.no_grad(), refusing_right_padding():
+    function = CheckedFunction(function)
+    with torch.no_grad():
         for part in windows.cut(start=file.written, size=size):
             with closing(windows.read(part, done=file.recovered)) as batches:
                 for step, batch in batches:

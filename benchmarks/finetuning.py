@@ -16,7 +16,7 @@ LAYERS = 3
 BATCH_SIZE, MAX_LENGTH = 8, 1024  # TRL's defaults
 BUDGET = BATCH_SIZE * MAX_LENGTH  # the memory that those need, in padded tokens
 LONGEST = 2048
-NEW_TOKENS = 16
+NEW_TOKENS = 32
 
 
 def load(count: int) -> tuple[torch.nn.Module, object, list[list[int]], list[list[int]]]:
@@ -66,15 +66,13 @@ def fine_tune(model: torch.nn.Module, tokenizer: object, chats: list[list[int]],
     datasets.disable_progress_bars()
     data = datasets.Dataset.from_dict({"input_ids": chats})
     all_tokens = sum(map(len, chats))
-    # The number of optimizer steps decides the loss after one epoch, so all but the last way take about as many.
-    step_tokens = BATCH_SIZE * all_tokens / len(chats)
-    rows_in_step = max(1, round(step_tokens / MAX_LENGTH))
+    # The number of optimizer steps decides the loss after one epoch. Of our three budgets, the first takes about as
+    # many steps as packing, the second as the defaults, and the third uses all of the memory.
     ways = {
         "SFTTrainer, defaults": ({}, None),
         "SFTTrainer, group_by_length": ({"train_sampling_strategy": "group_by_length"}, None),
-        "SFTTrainer, packing": ({"packing": True, "per_device_train_batch_size": rows_in_step}, None),
-        f"bucketed, max_tokens={LONGEST}": ({"max_length": None}, LONGEST),
-        f"bucketed, max_tokens={BUDGET}": ({"max_length": None}, BUDGET),
+        "SFTTrainer, packing": ({"packing": True, "per_device_train_batch_size": 1}, None),
+        **{f"bucketed, max_tokens={budget}": ({"max_length": None}, budget) for budget in (1280, 2048, BUDGET)},
     }
     title = f"One epoch of {len(chats)} chats, {all_tokens:,} tokens, in at most {BUDGET:,} tokens of memory"
     heading(title, "Trainer", "Steps", "Largest batch", "Tokens cut", "Real tokens/s", "To defaults", "Held-out loss")
@@ -86,6 +84,7 @@ def fine_tune(model: torch.nn.Module, tokenizer: object, chats: list[list[int]],
             trainer_class, options = SFTTrainer, {}
             if max_tokens is not None:
                 trainer_class, options = bucketed(SFTTrainer), {"max_tokens": max_tokens}
+                options["bucketing"] = {"oversize": "alone"}
             trainer = trainer_class(
                 copy.deepcopy(model), args, train_dataset=data, processing_class=tokenizer, **options
             )
@@ -141,11 +140,11 @@ def generate(model: torch.nn.Module, pad: int, prompts: list[list[int]]) -> None
         row(name, f"{rate:.1f}", f"{rate / first[0]:.2f}x", f"{same} of {len(rows)}")
 
 
-def run(chats: int = 256, held_out: int = 48) -> None:
+def run(chats: int = 192, held_out: int = 64, prompts: int = 400) -> None:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model, tokenizer, all_chats, prompts = load(chats + held_out)
-    fine_tune(model, tokenizer, all_chats[:chats], all_chats[chats:])
-    generate(model.eval(), tokenizer.pad_token_id, prompts)
+    model, tokenizer, all_chats, all_prompts = load(max(chats + held_out, prompts))
+    fine_tune(model, tokenizer, all_chats[:chats], all_chats[chats : chats + held_out])
+    generate(model.eval(), tokenizer.pad_token_id, all_prompts[:prompts])

@@ -103,6 +103,12 @@ class BucketedTrainer(internals.PrivateOverrides):
             self.bucket_run.figures.correct(logs, is_due=self.control.should_log)
         super().log(logs, *args, **kwargs)
 
+    def save_state(self) -> None:
+        """Saves the Trainer's state with the present position."""
+        if self.bucket_run is not None:
+            self.bucket_run.refresh_state()
+        super().save_state()
+
     def _running(self) -> TrainingRun:
         assert self.bucket_run is not None
         return self.bucket_run

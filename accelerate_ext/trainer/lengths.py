@@ -1,5 +1,6 @@
 """Decides where the lengths of a trainer's datasets come from: the user's `lengths`, or measuring."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -29,6 +30,7 @@ class Measured:
 
     dataset: Any
     lengths: Floats
+    first_example: Any  # to try the collator on
     inputs_per_length: float | None  # the tokens or frames for each unit of the lengths, where that is known
     sequences_per_example: int  # of tokens, as two for a pair; 0 unless the lengths count tokens
     has_class_labels: bool
@@ -37,7 +39,8 @@ class Measured:
 class DatasetLengths:
     """Finds the lengths of one trainer's datasets, and measures each of its own datasets only once."""
 
-    def __init__(self, trainer: Any, given: Lengths | None) -> None:
+    def __init__(self, trainer: Any, given: Lengths | None, *, skips_bad_examples: bool) -> None:
+        self._skips_bad_examples = skips_bad_examples
         self._trainer = trainer
         self._given = given
         self._is_array = not (given is None or isinstance(given, str) or callable(given))
@@ -115,8 +118,11 @@ class DatasetLengths:
         if isinstance(self._given, str):
             return measuring.column_lengths(dataset, self._given)
         if callable(self._given):
-            return measuring.apply_to_rows(dataset, self._given, range(len(dataset)))
+            return measuring.apply_to_rows(self._to_measure(dataset), self._given, range(len(dataset)))
         return None
+
+    def _to_measure(self, dataset: Any) -> Any:
+        return measuring.WithStandIns(dataset) if self._skips_bad_examples else dataset
 
     def _readable(self, dataset: Any) -> Any:
         if measuring.is_table(dataset) and removes_columns(self._trainer):
@@ -138,17 +144,19 @@ class DatasetLengths:
         if cut is not None:
             dataset, given = self._in_pieces(dataset, cut), None
         length = self._collated_length(collator)
-        lengths = measuring.measure(dataset, length) if given is None else given
+        readable = self._to_measure(dataset)
+        lengths = measuring.measure(readable, length) if given is None else given
         with measuring.fixed_randomness():
-            batch = collator(Examples(measuring.read_rows(dataset, [0])))
+            (first,) = measuring.read_rows(readable, [0])
+            batch = collator(Examples([copy.deepcopy(first)]))
         if not measuring.input_sizes(batch) or len(lengths) != len(dataset):  # the loader reports the second
-            return Measured(dataset, lengths, None, 0, has_class_labels=False)
-        scale = 1.0 if given is None else _inputs_per_length(dataset, given, length)
+            return Measured(dataset, lengths, first, None, 0, has_class_labels=False)
+        scale = 1.0 if given is None else _inputs_per_length(readable, given, length)
         counts_tokens = "input_ids" in batch and measuring.takes_only_tokens(batch)
         is_in_tokens = counts_tokens and scale is not None and 0.5 < scale < 2
         has_class_labels = isinstance(batch.get("labels"), torch.Tensor) and not batch["labels"].is_floating_point()
         sequences = batch["input_ids"].shape[:-1].numel() if is_in_tokens else 0
-        return Measured(dataset, lengths, scale, sequences, has_class_labels)
+        return Measured(dataset, lengths, first, scale, sequences, has_class_labels)
 
     def _in_pieces(self, dataset: Any, cut: Cut) -> Pieces:
         keep, max_length = cut

@@ -1,5 +1,6 @@
 """Builds a trainer's loaders from its datasets, its collator and its arguments."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from accelerate_ext.prepare import dataloader_ranks
 from accelerate_ext.trainer.collators import TrainerCollator, collator_for
 from accelerate_ext.trainer.lengths import DatasetLengths, Measured
 from accelerate_ext.trainer.losses import bare_model
-from accelerate_ext.trainer.measuring import Collator, Lengths, UnknownInputError, fixed_randomness, flattens, read_rows
+from accelerate_ext.trainer.measuring import Collator, Lengths, UnknownInputError, fixed_randomness, flattens
 from rankwise.api import Shards, StreamBucketLoader
 from rankwise.loading.bucket_loader import BucketLoader
 from rankwise.loading.loader import Loader
@@ -40,7 +41,7 @@ class Loaders:
         self.choices: dict[str, Any] = {}  # what was chosen for the latest training loader, which a resume keeps
         self.inputs_per_length: float | None = None  # such as audio samples for each second of the user's lengths
         self._trainer = trainer
-        self._lengths = DatasetLengths(trainer, lengths)
+        self._lengths = DatasetLengths(trainer, lengths, skips_bad_examples=bool(options.get("skip_bad_examples")))
         self._options = options
         oversize = options.get("oversize")
         self._keep = _CUTS.get(oversize) if isinstance(oversize, str) else None
@@ -146,7 +147,7 @@ class Loaders:
     def _settle_packing(self, data: Measured, collator: TrainerCollator, options: dict[str, Any]) -> None:
         """Budgets for the summed length if the collator packs, and refuses one that ignores a fixed shape."""
         with fixed_randomness():
-            examples = read_rows(data.dataset, [0, 0])
+            examples = [copy.deepcopy(data.first_example) for _ in range(2)]  # a collator may change them
             if options.get("buckets") is None and not np.ndim(options["max_tokens"]):
                 options.setdefault("packed", flattens(collator, examples))
             if isinstance(options.get("buckets"), FixedShapes):

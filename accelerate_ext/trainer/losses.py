@@ -84,7 +84,10 @@ class TrainerCount:
             model = bare_model(self._trainer)
             is_ctc = any(parent.__name__.endswith("ForCTC") for parent in type(model).__mro__)
             reduction = getattr(model.config, "ctc_loss_reduction", "mean") if is_ctc else None
-            self._model_kind = identity, is_causal_language_model(model) and not is_ctc, reduction
+            # The decoder half of a model such as BART takes labels that are shifted already.
+            is_decoder_half = hasattr(getattr(model, "config", None), "decoder_layers")
+            shifts = is_causal_language_model(model) and not (is_ctc or is_decoder_half)
+            self._model_kind = identity, shifts, reduction
         return self._model_kind[1:]
 
 

@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ Lengths = ArrayLike | str | Callable[[Any], Any]
 Collator = Callable[[list[Any]], Any]
 
 _ROWS_AT_ONCE = 256
+_MOST_STAND_INS = 100
 _ARROW_ROWS_AT_ONCE = 10_000
 
 
@@ -106,6 +107,22 @@ def apply_to_rows(dataset: Any, length: Callable[[Any], Any], indices: Sequence[
 def read_rows(dataset: Any, indices: list[int]) -> list[Any]:
     """The examples at these indices. A mix refuses to be read in batches by anything but a loader."""
     return [dataset[index] for index in indices] if isinstance(dataset, Mix) else read_examples(dataset, indices)
+
+
+class WithStandIns:
+    """For measuring under `skip_bad_examples`. An example that cannot be read, and will be skipped, gets another's."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        for offset in range(_MOST_STAND_INS):
+            with suppress(Exception):
+                return self._dataset[(index + offset) % len(self)]
+        return self._dataset[index]  # so many in a row are no accident, and the user should see the error
 
 
 def column_lengths(dataset: Any, name: str) -> Floats:

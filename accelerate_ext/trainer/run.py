@@ -73,6 +73,7 @@ class TrainingRun:
             stack.enter_context(overridden(trainer.accelerator, "backward", backward))
             stack.callback(trainer.remove_callback, RankwiseCallback)
             stack.callback(self._close_loader)
+            stack.callback(self.refresh_state)  # for a checkpoint that is saved after `train` ends or raises
             yield self
 
     # The loader calls these two.
@@ -101,6 +102,11 @@ class TrainingRun:
         state.stateful_callbacks.pop(FIRST_KEY, None)
         state.stateful_callbacks[KEY] = {"args": {}, "attributes": {}}  # the Trainer saves only entries that it has
         self.trainer.callback_handler.callbacks.insert(0, self._callback)
+
+    def refresh_state(self) -> None:
+        """Writes the position into the Trainer's state. The Trainer does so itself only for a whole checkpoint."""
+        if self._callback in self.trainer.callback_handler.callbacks:
+            self.trainer.state.stateful_callbacks[KEY] = self._callback.state()
 
     def restore_schedule(self) -> None:
         """Puts the learning rate where the unbroken run had it."""

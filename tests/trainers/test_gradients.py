@@ -169,6 +169,9 @@ CASES = {
         tolerance=1e-4,
     ),
     "BART": Case(lambda: make("BartForConditionalGeneration", **TRANSLATION, **TWO_STACKS).double(), pairs, labelled),
+    "BART's decoder": Case(
+        lambda: make("BartForCausalLM", **TRANSLATION, **TWO_STACKS).double(), lambda: texts(EXAMPLES), labelled
+    ),
     "CTC, mean": Case(lambda: speech_model("mean"), recordings, tolerance=1e-4, options={"max_tokens": 600}),
     "CTC, sum": Case(lambda: speech_model("sum"), recordings, tolerance=1e-4, options={"max_tokens": 600}),
     "Whisper": Case(

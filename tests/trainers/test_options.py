@@ -84,6 +84,17 @@ def test_a_mix_is_trained_in_its_shares():
     assert (trained < 24).sum() == (trained >= 24).sum() == 14
 
 
+def test_bad_examples_are_skipped_though_they_cannot_be_measured():
+    class Damaged(list):
+        def __getitem__(self, index):
+            if index in (0, 5):
+                raise OSError("corrupt")
+            return super().__getitem__(index)
+
+    trainer = trainer_for(classifier(), Damaged(classes(30)), bucketing={"skip_bad_examples": 0.1})
+    assert all_examples([train(trainer)]) == [index for index in range(30) if index not in (0, 5)]
+
+
 def test_training_leaves_the_trainer_as_it_was():
     trainer = trainer_for(classifier(), classes(12), step_tokens=128)
     assert train(trainer)["steps"] == train(trainer)["steps"]

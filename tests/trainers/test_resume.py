@@ -214,6 +214,26 @@ def test_auto_find_batch_size_lowers_the_budget_on_all_ranks():
     assert_goes_on(on_ranks(_short_of_memory, 2, 60, 0), on_ranks(_short_of_memory, 2, 1000, 0), at=0)
 
 
+def _saved_after_an_interrupt(folder):
+    class Interrupt(TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                raise KeyboardInterrupt
+
+    def trainer(**options):
+        return trainer_for(classifier(), classes(24), arguments(folder, gradient_accumulation_steps=2), **options)
+
+    interrupted = trainer(callbacks=[Interrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        interrupted.train()
+    interrupted._save_checkpoint(interrupted.model, None)
+    assert torch.equal(train(trainer(), folder / "checkpoint-2")["weights"], train(trainer())["weights"])
+
+
+def test_a_checkpoint_that_is_saved_after_an_interrupt_resumes_exactly(tmp_path):
+    on_ranks(_saved_after_an_interrupt, 1, tmp_path)
+
+
 def _from_the_stock_trainer(folder):
     Trainer(classifier(), arguments(folder, save_steps=2), PadCollator(), classes(24)).train()
     with pytest.raises(ValueError, match="ignore_data_skip"):
