@@ -1,9 +1,12 @@
 """Streams whose examples say who they are."""
 
+import io
+import itertools
+
 import torch
 import torch.distributed as dist
 
-from rankwise import StreamBucketLoader
+from rankwise import Shards, StreamBucketLoader
 from tests.toy import collate, example
 
 
@@ -72,3 +75,31 @@ def take(loader, steps=None):
         if len(taken) == steps:
             break
     return taken
+
+
+def saved(loader):
+    file = io.BytesIO()
+    torch.save(loader.state_dict(), file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def resumed(loader, state):
+    if state is not None:
+        loader.load_state_dict(state)
+    return loader
+
+
+def shards_of(sizes, first=0):
+    """Shards whose examples are consecutive numbers."""
+    starts = list(itertools.accumulate(sizes, initial=first))
+    return Shards([range(start, stop) for start, stop in itertools.pairwise(starts)], iter)
+
+
+def as_batch(indices):
+    return {"id": list(indices)}
+
+
+def shard_loader(dataset, **options):
+    """For examples that are numbers."""
+    defaults = {"length": length_of, "max_tokens": 60, "buffer_size": 32, "collate_fn": as_batch}
+    return StreamBucketLoader(dataset, **defaults | options)

@@ -1,4 +1,3 @@
-import io
 import itertools
 import json
 import random
@@ -7,14 +6,13 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
-import torch
 import torch.distributed as dist
 import webdataset
 from datasets.distributed import split_dataset_by_node
 
 from rankwise import BucketChainLoader, PositionError, StreamBucketLoader, StreamError
 from tests.ranks import run_ranks
-from tests.streams.sources import Stateful, Stream, ids_only, length_of, measure, stream_loader, take
+from tests.streams.sources import Stateful, Stream, ids_only, length_of, measure, saved, stream_loader, take
 from tests.toy import Sequences, collate, ids_in
 
 LENGTHS = np.array([length_of(index) for index in range(200)])
@@ -26,12 +24,6 @@ SOURCES = {
     "indexed": lambda: Sequences(LENGTHS),
 }
 OPTIONS = [{}, {"order": "per_rank"}, {"order": "fixed", "packed": True, "collate_fn": ids_only}, {"num_workers": 2}]
-
-
-def saved(loader):
-    file = io.BytesIO()
-    torch.save(loader.state_dict(), file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def check_epoch(shares, count=200):

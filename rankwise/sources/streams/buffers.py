@@ -1,6 +1,6 @@
 """Fills one buffer after another, in agreement with the other ranks, and reads a saved one again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ class _Commit(NamedTuple):
     """What a rank tells the others of its buffer. Each list has an entry for each dataset."""
 
     spans: list[list[Span]]
-    stocks: list[Stock] | None  # only where they have not been told yet
+    stocks: list[Stock]  # in the buffer's order, which for shards is not that of staging
 
     def contents(self) -> list[Any]:
         return [[(span.taken, span.checksum, span.ends) for span in own] for own in self.spans]
@@ -59,11 +59,13 @@ class Buffers:
         self.selection = selection
         self.readers = readers
         self.number = 0  # of the next round
+        self.identities = options.identities
         self._options = options
         self._portions: list[float] | None = None
         self._failure: Exception | None = None
         self._has_checked_overlap = False
         self._items: list[Item] = []
+        self._stocks: list[Stock] = []
 
     @property
     def _all(self) -> list[Supply]:
@@ -89,22 +91,16 @@ class Buffers:
         def commit() -> _Commit:
             return self._committed([supply.commit(count) for supply, count in zip(self._all, own_counts, strict=True)])
 
-        commits = self._agreed(exchange.gather_all(commit))
-        taken = [
-            [stock.first(count) for stock, count in zip(*own, strict=True)] for own in zip(stocks, counts, strict=True)
-        ]
-        return self._buffer(exchange, commits, taken, epoch)
+        return self._buffer(exchange, commit, epoch)
 
     def again(self, exchange: Exchange, place: Place, epoch: int) -> Buffer:
         """The buffer that a checkpoint was saved in."""
 
         def commit() -> _Commit:
             parts = [self._read_again(supply, place.supplies[name], place) for name, supply in self.supplies.items()]
-            stocks = [Stock.of(items, is_exhausted=False) for _, items in parts]
-            return self._committed(parts)._replace(stocks=stocks)
+            return self._committed(parts)
 
-        commits = self._agreed(exchange.gather_all(commit))
-        return self._buffer(exchange, commits, with_same_sides([own.stocks or [] for own in commits]), epoch)
+        return self._buffer(exchange, commit, epoch)
 
     def following(self, exchange: Exchange) -> Place | None:
         """What the next epoch must remember, now that this one has ended."""
@@ -139,7 +135,8 @@ class Buffers:
     def _committed(self, parts: list[tuple[list[Span], list[Item]]]) -> _Commit:
         self._items = [item for _, items in parts for item in items]
         self._portions = None
-        return _Commit([spans for spans, _ in parts], None)
+        self._stocks = [Stock.of(items, is_exhausted=False) for _, items in parts]
+        return _Commit([spans for spans, _ in parts], [] if self._options.is_common else self._stocks)
 
     def _read_again(self, supply: Supply, state: SupplyState, place: Place) -> tuple[list[Span], list[Item]]:
         """By the dataset's own state if that gives the same examples, else by reading forward."""
@@ -200,7 +197,9 @@ class Buffers:
         commits = one_for_each_rank(answers)
         return commits[:1] if self._options.is_common else commits
 
-    def _buffer(self, exchange: Exchange, commits: list[_Commit], stocks: Stocks, epoch: int) -> Buffer:
+    def _buffer(self, exchange: Exchange, commit: Callable[[], _Commit], epoch: int) -> Buffer:
+        commits = self._agreed(exchange.gather_all(commit))
+        stocks = with_same_sides([self._stocks] if self._options.is_common else [own.stocks for own in commits])
         states = {
             name: supply.advance([own.spans[source] for own in commits])
             for source, (name, supply) in enumerate(self.supplies.items())

@@ -108,7 +108,7 @@ class _Chain(Stream):
             replace(lane, cursor=Cursor(opening=self._openings.get(bucket)))
         )
         self._openings[bucket] = opened.opening
-        return opened.examples
+        return opened
 
 
 class _InOrder(Dealer):

@@ -20,14 +20,15 @@ class Opened:
     """A lane's iterator, which stands before the example at `position`."""
 
     def __init__(self, examples: Iterator[Any], position: int = 0, opening: Any = None) -> None:
-        self.examples = examples
+        self.iterator = examples
         self.position = position
         self.opening = opening
 
-    @property
-    def iterator(self) -> Iterator[Any]:
-        """The user's own iterator."""
-        return self.examples
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self.iterator)
 
     def state(self) -> Any:
         """What `open` needs to go on from here without reading up to here, or None."""
@@ -89,32 +90,24 @@ class _OpenedDataset(Opened):
         saved = copy.deepcopy(cursor.state) or {}
         if saved.get("dataset") is not None and libraries.is_stateful(dataset):
             dataset.load_state_dict(saved["dataset"])
-        self._iterator = iter(dataset)
-        if saved.get("iterator") is not None and libraries.is_stateful(self._iterator):
-            self._iterator.load_state_dict(saved["iterator"])
-        super().__init__(self, cursor.state_read if saved else 0, opening)
+        super().__init__(iter(dataset), cursor.state_read if saved else 0, opening)
+        if saved.get("iterator") is not None and libraries.is_stateful(self.iterator):
+            self.iterator.load_state_dict(saved["iterator"])
         self._may_be_at_end = was_rewound
-
-    @property
-    def iterator(self) -> Iterator[Any]:
-        return self._iterator
-
-    def __iter__(self) -> Iterator[Any]:
-        return self
 
     def __next__(self) -> Any:
         if self._may_be_at_end:
             # The state that a whole pass left may say "at the end" once it is loaded, and "start over" after that.
             self._may_be_at_end = False
             try:
-                return next(self._iterator)
+                return next(self.iterator)
             except StopIteration:
-                self._iterator = iter(self._dataset)
-        return next(self._iterator)
+                self.iterator = iter(self._dataset)
+        return next(self.iterator)
 
     def state(self) -> Any:
-        holders = {"dataset": self._dataset, "iterator": self._iterator}
-        if self._iterator is self._dataset:
+        holders = {"dataset": self._dataset, "iterator": self.iterator}
+        if self.iterator is self._dataset:
             del holders["dataset" if self.opening is None else "iterator"]
         states = {name: holder.state_dict() for name, holder in holders.items() if libraries.is_stateful(holder)}
         return copy.deepcopy(states) or None

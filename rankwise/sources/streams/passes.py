@@ -13,6 +13,7 @@ from rankwise.planning.cost import both_sides
 from rankwise.planning.lengths import unit_of
 from rankwise.sources.base import ReadContext
 from rankwise.sources.planned import continue_schedule, saved_bits
+from rankwise.sources.streams.blend import Blend
 from rankwise.sources.streams.buffers import Buffer, Buffers
 from rankwise.sources.streams.collating import Planned
 from rankwise.sources.streams.cursors import Item
@@ -36,7 +37,6 @@ class StreamPass:
         epoch: As it goes into seeds.
         saved: The place and the entries of a checkpoint whose buffer is to be read again.
         batches: How many the epoch has had so far.
-        by_length: For a mix, whether its shares are of the total length.
     """
 
     exchange: Exchange  # is set anew each time that the pass is taken up
@@ -50,7 +50,6 @@ class StreamPass:
         epoch: int,
         saved: tuple[Place, Mapping[str, Any]] | None,
         batches: int,
-        by_length: bool,
     ) -> None:
         self.buffers = buffers
         self.context = context
@@ -59,7 +58,7 @@ class StreamPass:
         self.following: Place | None = None
         self._dealer = dealer
         self._epoch = epoch
-        self._by_length = by_length
+        self._by_length = isinstance(buffers.selection, Blend) and buffers.selection.by_length
         self._names = list(buffers.supplies)
         self._holdings: Holdings | None = None
         self._spare: tuple[Item, int] | None = None  # what a filler repeats, with its source

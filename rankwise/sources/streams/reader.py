@@ -82,6 +82,10 @@ class ChunkServer(DatasetProxy):
     def __init__(self, dataset: Any, streams: Sequence[Stream], measuring: Measuring) -> None:
         super().__init__(dataset, _streams=streams, _measuring=measuring, _readers={}, _shows_bar=is_rank_zero())
 
+    def close_lanes(self) -> None:
+        """Lets go of the iterators now. Left as garbage, one that has threads would hang a worker forked later."""
+        self._readers.clear()
+
     def __getitem__(self, request: ChunkRequest | None) -> Chunk | None:
         if request is None:
             return None
@@ -178,7 +182,7 @@ class _LaneReader:
                 count = min(block - self._position % block, cursor.read - self._position)
                 for _ in range(count):
                     try:
-                        last = [next(opened.examples)]
+                        last = [next(opened)]
                     except StopIteration:
                         return False
                     except Exception:
@@ -196,7 +200,7 @@ class _LaneReader:
         self._seed(self._position)
         for _ in range(lane.block - self._position % lane.block):
             try:
-                example = next(self._opened.examples)
+                example = next(self._opened)
             except StopIteration:
                 if self._unconfirmed is not None:
                     raise _UnreadableError(self._unconfirmed) from None

@@ -66,6 +66,7 @@ class Readers:
     def drop_lanes(self) -> None:
         """Forgets all lanes, and keeps the workers."""
         self._first_live_lane = next(self._numbers)
+        self._server.close_lanes()
         for lanes in self._live:
             lanes.clear()
 
@@ -74,6 +75,7 @@ class Readers:
             lanes.pop(connection.number, None)
 
     def close(self) -> None:
+        self.drop_lanes()
         self._answers = self._loader = None
 
     def _file(self, chunk: Chunk) -> None:

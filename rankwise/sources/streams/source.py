@@ -66,12 +66,12 @@ class StreamSource(BufferedSource):
         options = replace(options, order="synced") if options.order == "stratified" else options
         return BatchDealer(options, context, may_move=False, always_apart=not layout.has_common_data)
 
-    def selection(self, dealer: Dealer, context: ReadContext, exchange: Exchange, place: Place | None) -> Selection:
+    def selection(self, dealer: Dealer, context: ReadContext, exchange: Exchange, place: Place) -> Selection:
         if self._shares is not None:
-            blend = self._shares.blend(exchange, context, None if place is None else place.blend)
+            blend = self._shares.blend(exchange, context, place.blend)
             self.layout.shares = blend.shares
             return blend
-        if place is not None and place.is_released and not self.layout.has_common_data:
+        if place.is_released and not self.layout.has_common_data:
             block, turns = self.layout.turns(context)
             return WholeTurns(dealer, block=block, turns=turns)
         return EqualWork(dealer)
