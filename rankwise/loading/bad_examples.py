@@ -34,7 +34,7 @@ class SkippedExamples:
                 "skipped, from 0 to 1, such as 0.01."
             )
         self.share: float = float(share)
-        self._epoch_key = ""
+        self._epoch_key: str = ""
         self._own: set[str] = set()
 
     @property

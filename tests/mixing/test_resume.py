@@ -66,6 +66,20 @@ def test_new_weights_at_a_resume_hold_at_once_and_lose_no_turn(capsys):
     assert unevenness(before + rest + following) <= 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"step_tokens": 6000}, {}], ids=["step_tokens", "kept steps"])
+def test_the_rest_under_new_weights_is_planned_for_the_loops_accumulation(options):
+    sizes = {"web": 3000, "books": 700, "code": 200}
+    loaders = ranks_of(mix_of(sizes, weights=WEIGHTS), 4, max_tokens=1000, **options)
+    run(loaders, 20)
+    for max_tokens in range(300, 1500, 170):
+        for replicas in (1, 2, 3):
+            mix = mix_of(sizes, weights=dict.fromkeys(sizes, 1))
+            loader = ranks_of(mix, replicas, loaders[0].state_dict(), max_tokens=max_tokens, **options)[0]
+            next(iter(loader))
+            assert loader.step.progress.schedule.accumulation == loader.accumulation
+
+
 def test_weights_assigned_between_epochs():
     mix = mix_of(weights=WEIGHTS)
     loaders = ranks_of(mix)
