@@ -19,7 +19,7 @@ from rankwise.planning.cost import both_sides
 from rankwise.planning.options import one_of, whole_number
 
 ShareOf = Literal["examples", "length"]
-Weights = Mapping[str, float | ArrayLike]
+Weights = Mapping[str, float | ArrayLike] | ArrayLike
 
 
 class Mix:
@@ -32,7 +32,8 @@ class Mix:
         sources: The datasets or streams, by name.
         lengths: For sources that are read by index, each one's lengths, by name. `mix.lengths` joins them.
         weights: Each source's weight, by name. Its share is its part of their sum. By default it is the source's
-            size. An indexed source may have a weight for each example instead, and then weighs their sum.
+            size. An indexed source may have a weight for each example instead, and then weighs their sum. One
+            array for all examples, in the order of `mix.lengths`, does the same.
         temperature: With T, each source's weight is raised to the power 1/T. A higher T evens the shares out.
         share_of: Whether shares are of the examples, or of their total length.
         epoch_size: The examples in an epoch. By default, as many as the sources hold together.
@@ -172,8 +173,12 @@ class Mix:
         )
 
     def _checked_weights(self, weights: Weights) -> dict[str, float | Floats]:
-        self._check_names("weights", weights)
-        checked = {name: self._checked_weight(name, weights[name]) for name in self.sources}
+        by_name: Any = weights
+        if self.lengths is not None and not isinstance(weights, Mapping) and np.shape(weights) == (len(self),):
+            joined = np.asarray(weights)
+            by_name = {name: joined[span] for name, span in self.spans.items()}
+        self._check_names("weights", by_name)
+        checked = {name: self._checked_weight(name, by_name[name]) for name in self.sources}
         if not any(np.any(weight) for weight in checked.values()):
             raise ValueError("All weights are zero, so there is nothing to train on. Give some source a weight.")
         return checked

@@ -141,6 +141,7 @@ def test_a_weight_for_each_example():
     mix = mix_of(weights=weights)
     loaders = ranks_of(mix)
     joined = np.concatenate(list(weights.values()))
+    assert mix_of(weights=torch.tensor(joined)).weights_digest() == mix.weights_digest()
     expected = joined * len(mix) / joined.sum()
     total = 0
     for _ in range(8):
