@@ -22,7 +22,7 @@ from lightning_ext.demo import fit, quieten
 from rankwise import BucketLoader, PadCollator, find_quadratic_length
 from rankwise.demo import LanguageModel, TokenDataset, count_labels, standard_library_texts
 
-BUDGET, ROUNDS, STOCK_STEPS = 4096, 3, 40
+BUDGET, ROUNDS, STOCK_STEPS = 4096, 3, 30
 STOCK, SYNCED = "stock loader", 'rankwise, order="synced"'
 
 
@@ -79,8 +79,10 @@ def _loaders(setting: Setting, data: TokenDataset) -> tuple[dict[str, Callable[[
     lengths = np.array(data.lengths)
     ours = partial(BucketLoader, data, lengths, max_tokens=BUDGET, collate_fn=PadCollator(), seed=0)
     quadratic_length = _measured_cost(setting, ours())
-    # The budget rises with the mean cost of a token, so that a step holds as many tokens as before.
-    cost_budget = BUDGET * (1 + np.average(lengths, weights=lengths) / (quadratic_length or np.inf))
+    # The budget rises so that a step holds about as many tokens as before. Like BUDGET, it is a whole number of the
+    # longest texts, as many are cut at that length.
+    costs = lengths + lengths**2 / (quadratic_length or np.inf)
+    cost_budget = np.ceil(costs.max()) * round(BUDGET * costs.sum() / lengths.sum() / costs.max())
 
     def peer(shares: peers.Shares) -> Callable[[], DataLoader]:
         # Its batches are made beforehand, which leaves its sampler's own time out.
@@ -91,9 +93,7 @@ def _loaders(setting: Setting, data: TokenDataset) -> tuple[dict[str, Callable[[
         **{f"Lhotse, {count} buckets": peer(peers.lhotse(lengths, BUDGET, 2, 0, count)) for count in (30, 100)},
         SYNCED: partial(ours, order="synced"),
         "rankwise": ours,
-        "rankwise, measured cost": partial(
-            ours, max_tokens=cost_budget, quadratic_length=quadratic_length, oversize="alone"
-        ),
+        "rankwise, measured cost": partial(ours, max_tokens=cost_budget, quadratic_length=quadratic_length),
     }
     return loaders, quadratic_length
 
@@ -122,7 +122,7 @@ def _rate(runs: list[StepClock]) -> float:
     return int(tokens) / np.diff([run.ends for run in runs]).min(axis=0).sum()
 
 
-def run(examples: int = 3000, rounds: int = ROUNDS) -> None:
+def run(examples: int = 2600, rounds: int = ROUNDS) -> None:
     texts = standard_library_texts(examples)
     # Runs of one to eight functions, on a narrow model with many heads.
     ends = np.cumsum(np.random.default_rng(0).integers(1, 9, examples))
