@@ -1,6 +1,5 @@
 """The one loader. `BucketLoader` and its siblings only give it a source."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import fields, replace
@@ -212,8 +211,10 @@ class Loader(DataLoader[Any], Generic[Batch]):
         position = replace(position, batches=self.batches_before(position), accumulation=accumulation)
         states_loaded = self._states_loaded
         with closing(self.source.read(position, context)) as batches:
-            usable = self._usable(batches, position, context)
-            for step, batch in self._with_opening_step(self._numbered(usable, position), evaluation=evaluation):
+            numbered = self._numbered(self._usable(batches, position, context), position)
+            if self.sizing.step_tokens is not None and not evaluation:
+                numbered = self.divisors.reading_whole_steps(numbered)
+            for step, batch in numbered:
                 yield step, batch
                 if self._states_loaded != states_loaded:
                     return
@@ -262,23 +263,6 @@ class Loader(DataLoader[Any], Generic[Batch]):
             step.after = position
             step.resume_at = self.next_epoch(position, finished=True) if step.last else position
             yield step, batch
-
-    def _with_opening_step(self, batches: Batches, *, evaluation: bool) -> Batches:
-        """Reads a whole optimizer step at once where a loss's divisor is still to be measured on one."""
-        held: deque[tuple[StepInfo, Any]] = deque()
-        wants_step = self.sizing.step_tokens is not None and not evaluation and not self.divisors.saved()
-        if wants_step:
-            self.divisors.whole_steps.clear()
-        for step, batch in batches:
-            if not wants_step:
-                yield step, batch
-                continue
-            held.append((step, batch))
-            if step.ends_step:
-                self.divisors.whole_steps.append(list(held))
-                while held:
-                    yield held.popleft()
-                wants_step = self.divisors.are_still_measured()
 
     def _context(self, *, needs_ranks: bool = True) -> ReadContext:
         replicas, rank = self.membership.ranks(required=needs_ranks)

@@ -28,6 +28,7 @@ class StepPlanner:
     """Splits each of `steps` into `replicas * accumulation` batches within `options.max_tokens`.
 
     The examples marked in `dropped` are taken out of their steps, which leaves all others where they were.
+    `rows_a_step` is the accumulation to use, if it is enough.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class StepPlanner:
         options: PlanOptions,
         replicas: int,
         dropped: Bools | None,
+        rows_a_step: int | None = None,
     ) -> None:
         self._steps = steps
         self._lengths = lengths
@@ -53,9 +55,10 @@ class StepPlanner:
             self._edges = bins.longest if isinstance(options.buckets, FixedShapes) else None
 
         self.accumulation = divide_up(self._most_batches(options), replicas)
+        self.accumulation = max(self.accumulation, rows_a_step or 1)
         if isinstance(options.buckets, FixedShapes):
             self._options = self._with_smallest_shapes(options.buckets)
-        else:
+        elif rows_a_step is None:
             self.accumulation = self._accumulation_for_low_waste()
         self.rows = steps.count * self.accumulation
         self.whole_steps = steps.whole_steps

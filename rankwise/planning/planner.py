@@ -15,6 +15,9 @@ from rankwise.planning.plan import EpochPlan
 from rankwise.planning.rows import RowPlanner, batcher_for
 from rankwise.planning.steps import TokenSteps
 
+_SHRINKING = 0.96
+_MOST_SHRINKINGS = 32
+
 
 def check_lengths(lengths: Floats, options: PlanOptions) -> None:
     """Raises if these options cannot batch these lengths, on any number of ranks."""
@@ -56,6 +59,8 @@ class Planner:
             ignored with `step_tokens` or `kept`.
         kept: Keeps the optimizer steps of an earlier run, and splits them for these ranks and this budget. It
             is ignored with `step_tokens`.
+        rows_a_step: With `step_tokens` or `kept`, the accumulation that the training loop already has, as when the
+            rest of an epoch is planned. Steps that would need more rows are made a little smaller.
 
     Attributes:
         items: The number of items, done ones included.
@@ -77,6 +82,7 @@ class Planner:
         *,
         accumulation: int = 1,
         kept: StepSize | None = None,
+        rows_a_step: int | None = None,
     ) -> None:
         if len(lengths):
             check_lengths(lengths, options)
@@ -101,7 +107,7 @@ class Planner:
         self._lengths = lengths if self._items is None else lengths[self._items]
 
         self._dropped: Bools | None = None  # among those lengths, from steps that are already made
-        self._planner = self._choose_planner(accumulation, kept)
+        self._planner = self._choose_planner(accumulation, kept, rows_a_step)
         self.steps = 0 if self._planner is None else self._planner.rows
         self.accumulation = accumulation if self._planner is None else self._planner.accumulation
 
@@ -141,7 +147,9 @@ class Planner:
             worst.append((indices, shape))
         return worst, float(batches.cost.max())
 
-    def _choose_planner(self, accumulation: int, kept: StepSize | None) -> RowPlanner | StepPlanner | None:
+    def _choose_planner(
+        self, accumulation: int, kept: StepSize | None, rows_a_step: int | None
+    ) -> RowPlanner | StepPlanner | None:
         lengths, options = self._lengths, self._options
         if not len(lengths):
             return None
@@ -151,13 +159,20 @@ class Planner:
         self._dropped = over_budget(lengths, options) if options.oversize == "drop" else None
         if self._dropped is not None and self._dropped.all():
             return None
-        steps: TokenSteps | KeptSteps
+        for shrinkings in range(_MOST_SHRINKINGS):
+            steps = self._steps(kept, share=_SHRINKING**shrinkings)
+            planner = StepPlanner(steps, lengths, options, self._replicas, self._dropped, rows_a_step)
+            if rows_a_step in (None, planner.accumulation):
+                break
+        return planner
+
+    def _steps(self, kept: StepSize | None, *, share: float) -> TokenSteps | KeptSteps:
+        """The optimizer steps, made with this share of their budget."""
         if kept is None:
-            steps = TokenSteps(lengths, options, mix=self._mix)
-        else:
-            earlier_options = replace(options, max_tokens=kept.max_tokens)
-            steps = KeptSteps(RowPlanner(lengths, earlier_options, kept.replicas, accumulation, mix=self._mix))
-        return StepPlanner(steps, lengths, options, self._replicas, self._dropped)
+            options = replace(self._options, step_tokens=np.multiply(self._options.step_tokens or 0, share).tolist())
+            return TokenSteps(self._lengths, options, mix=self._mix)
+        options = replace(self._options, max_tokens=np.multiply(kept.max_tokens, share).tolist())
+        return KeptSteps(RowPlanner(self._lengths, options, kept.replicas, kept.accumulation, mix=self._mix))
 
     def _identify(self, places: Ints) -> tuple[Ints, Ints]:
         """The items and the dataset indices at these places among the planned lengths."""

@@ -147,8 +147,16 @@ class IndexedSource(Source):
         return self._planners[key]
 
     def _new_planner(self, context: ReadContext, done: Bools | None) -> AnyPlanner:
+        # The training loop has been given the accumulation of whole epochs, so the rest of one must have it too.
+        rows_a_step = None if done is None else self.accumulation(context)
         return planner_for(
-            self.lengths, self.options, context.replicas, done, accumulation=context.accumulation, kept=context.kept
+            self.lengths,
+            self.options,
+            context.replicas,
+            done,
+            accumulation=context.accumulation,
+            kept=context.kept,
+            rows_a_step=rows_a_step,
         )
 
     def _schedule(self, position: Position, context: ReadContext, done: Bools | None) -> PlannedRows:
@@ -167,6 +175,7 @@ class IndexedSource(Source):
             mix=done is None,
             accumulation=context.accumulation,
             kept=context.kept,
+            rows_a_step=self.accumulation(context),
         )
         plan = planner.plan(context.seed, position.shuffle_epoch)
         return PlannedRows(planner, plan, self.lengths, packed=options.packed, skipped=done)

@@ -90,7 +90,13 @@ def _check_envelope(entries: Any) -> None:
 def _from_version_1(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Version 1 knew nothing of optimizer steps, and kept the cycle in the high bits of the epoch."""
     cycle, epoch = divmod(entries["epoch"], 1 << 32)
-    added: dict[str, Any] = {"accumulation": None, "tokens": 0.0, "optimizer_steps": 0, "step_size": None, "divisors": []}
+    added: dict[str, Any] = {
+        "accumulation": None,
+        "tokens": 0.0,
+        "optimizer_steps": 0,
+        "step_size": None,
+        "divisors": [],
+    }
     return {**entries, **added, "epoch": epoch, "cycle": cycle}
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rankwise.distributed.collectives import gather_objects
@@ -28,7 +28,7 @@ class Divisors:
 
     def __init__(self) -> None:
         # Whole optimizer steps that the loader read at once, so that a divisor need not depend on how they are cut.
-        self.whole_steps: deque[list[tuple[StepInfo, Any]]] = deque(maxlen=_MOST_STEPS_HELD)
+        self._whole_steps: deque[list[tuple[StepInfo, Any]]] = deque(maxlen=_MOST_STEPS_HELD)
         self._divisors: list[Divisor] = []
         self._owners: list[weakref.ref[Any]] = []
 
@@ -63,14 +63,27 @@ class Divisors:
 
     def step_with(self, step: StepInfo) -> list[tuple[StepInfo, Any]] | None:
         """All of this rank's batches in the optimizer step that holds `step`, if they were read at once."""
-        return next((batches for batches in self.whole_steps if any(step is own for own, _ in batches)), None)
+        return next((batches for batches in self._whole_steps if any(step is own for own, _ in batches)), None)
 
-    def are_still_measured(self) -> bool:
-        """Whether the next step should be read whole too, because a loss has counted nothing so far."""
-        if self._divisors and all(self._divisors):
-            self.whole_steps.clear()
-            return False
-        return bool(self._divisors)
+    def reading_whole_steps(
+        self, batches: Iterable[tuple[StepInfo, Any]]
+    ) -> Generator[tuple[StepInfo, Any], None, None]:
+        """Passes the batches on, but reads a whole optimizer step at once while a divisor is still to be measured."""
+        self._whole_steps.clear()
+        held: deque[tuple[StepInfo, Any]] = deque()
+        is_measuring = not self.saved()
+        for step, batch in batches:
+            if not is_measuring:
+                yield step, batch
+                continue
+            held.append((step, batch))
+            if step.ends_step:
+                self._whole_steps.append(list(held))
+                while held:
+                    yield held.popleft()
+                is_measuring = not all(self._divisors)  # a loss has counted nothing so far
+                if self.saved() and not is_measuring:
+                    self._whole_steps.clear()
 
 
 def mean_step_count(samples: Sequence[Sample], step: StepInfo | None, *, batches_in_step: int) -> float:

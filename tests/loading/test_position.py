@@ -168,3 +168,14 @@ def test_an_impossible_state_is_refused_despite_its_checksum(change):
     state = run(None, 1, 3)[1] | change
     with pytest.raises(PositionError, match="damaged"):
         run(state | {"checksum": checksum(state)}, 1, steps=0)
+
+
+@pytest.mark.parametrize("taken", [1, 4, 7, 9, 11])
+@pytest.mark.parametrize("options", [{"step_tokens": 300}, {"step_tokens": 90}, {"packed": True}], ids=str)
+def test_a_replanned_epoch_has_the_accumulation_that_the_loop_was_given(taken, options):
+    before, state = run(None, 3, taken)
+    loader = BucketLoader(range(120), LENGTHS, max_tokens=24, collate_fn=list, **options)
+    loader.load_state_dict(state)
+    rest = [batch for batch in loader if not loader.filler]
+    assert loader.step.progress.schedule.accumulation == loader.accumulation
+    assert ids_in(rest + [batch for share in before for batch in share]) == list(range(120))

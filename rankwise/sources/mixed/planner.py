@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from rankwise.planning import EpochPlan, FixedShapes, Planner, PlanOptions, StepSize
+from rankwise.planning import EpochPlan, Planner, PlanOptions, StepSize
 from rankwise.planning.arrays import Bools, Floats, Ints, index_type, sort_exactly
 from rankwise.planning.cost import both_sides, over_budget
 from rankwise.planning.strata import FAIR_STRATA
@@ -19,8 +18,6 @@ WorstBatches = tuple[list[tuple[list[int], tuple[int, ...] | None]], float]
 
 # Keys of random streams, apart from those in rankwise.planning.seeds.
 _TURNS, _FILLING = range(100, 102)
-_SHRINKING = 0.96
-_MOST_SHRINKINGS = 16
 
 
 def usable_examples(lengths: Floats, options: PlanOptions, kept: StepSize | None = None) -> Bools:
@@ -48,6 +45,7 @@ class MixPlanner:
         *,
         accumulation: int = 1,
         kept: StepSize | None = None,
+        rows_a_step: int | None = None,
     ) -> None:
         if lengths.ndim == 2:
             # A slot has its group's longest on each side, which together may pass a budget that no example does.
@@ -57,14 +55,21 @@ class MixPlanner:
         self._replicas = replicas
         self._accumulation = accumulation
         self._kept = kept if options.step_tokens is None else None
+        self._rows_a_step = rows_a_step
         self._lineups = [Lineup(quota, lengths) for quota in quotas]
         self._real_length = sum(float(quota.rates @ both_sides(lengths[quota.examples])) for quota in quotas)
 
     @cached_property
     def of_slots(self) -> Planner:
         """The planner of the slots. Its `steps` and `accumulation` are the mix's."""
-        lengths = self._slots.lengths
-        return Planner(lengths, self._options, self._replicas, accumulation=self._accumulation, kept=self._kept)
+        return Planner(
+            self._slots.lengths,
+            self._options,
+            self._replicas,
+            accumulation=self._accumulation,
+            kept=self._kept,
+            rows_a_step=self._rows_a_step,
+        )
 
     @property
     def mean_step(self) -> tuple[float, float]:
@@ -164,42 +169,6 @@ class MixPlanner:
 
     def _stream(self, seed: int, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(seed if self._options.shuffle else 0, spawn_key=key))
-
-
-def planner_with_accumulation(
-    quotas: list[Quota], lengths: Floats, options: PlanOptions, replicas: int, *, wanted: int, kept: StepSize | None
-) -> MixPlanner:
-    """A planner for an epoch that is out of the ordinary, whose steps have the `wanted` rows of an ordinary one.
-
-    Where steps are sized first, the planner chooses their rows, but the training loop has been given its accumulation
-    already. So the steps, or else the batches, are made a little smaller until the two agree.
-    """
-    first = planner = MixPlanner(quotas, lengths, options, replicas, accumulation=wanted, kept=kept)
-    for _ in range(_MOST_SHRINKINGS):
-        if not quotas or planner.of_slots.accumulation == wanted:
-            return planner
-        if planner.of_slots.accumulation < wanted:
-            options = replace(options, max_tokens=_shrunk(options.max_tokens))
-        elif kept is None:
-            options = replace(options, step_tokens=_shrunk(options.step_tokens))
-        else:
-            kept = replace(kept, max_tokens=_shrunk(kept.max_tokens))
-        try:
-            planner = MixPlanner(quotas, lengths, _keeping_all(options), replicas, accumulation=wanted, kept=kept)
-            planner.of_slots  # noqa: B018
-        except ValueError:
-            break  # buckets or fixed shapes need the budget that they were given
-    return first
-
-
-def _shrunk(budget: Any) -> Any:
-    smaller = (np.asarray(budget) * _SHRINKING).tolist()
-    return tuple(smaller) if isinstance(smaller, list) else smaller
-
-
-def _keeping_all(options: PlanOptions) -> PlanOptions:
-    """An example that fitted the user's budget must not be lost to a smaller one."""
-    return replace(options, oversize="error" if isinstance(options.buckets, FixedShapes) else "alone")
 
 
 def _as_first_planned(options: PlanOptions, kept: StepSize | None) -> PlanOptions:

@@ -23,6 +23,7 @@ class RepeatPlanner:
         *,
         accumulation: int = 1,
         kept: StepSize | None = None,
+        rows_a_step: int | None = None,
     ) -> None:
         examples = item_examples(lengths, options)
         assert examples is not None
@@ -34,7 +35,9 @@ class RepeatPlanner:
         members = [np.flatnonzero(buckets == bucket) for bucket in range(len(options.buckets.edges))]
         once = replace(options, buckets=replace(options.buckets, repeats=None))
         quotas = exact_quotas(members, self._draws)
-        self._planner = MixPlanner(quotas, lengths, once, replicas, accumulation=accumulation, kept=kept)
+        self._planner = MixPlanner(
+            quotas, lengths, once, replicas, accumulation=accumulation, kept=kept, rows_a_step=rows_a_step
+        )
         self.items = len(examples)
         self.steps = self._planner.of_slots.steps
         self.accumulation = self._planner.of_slots.accumulation
@@ -67,9 +70,21 @@ def planner_for(
     *,
     accumulation: int = 1,
     kept: StepSize | None = None,
+    rows_a_step: int | None = None,
 ) -> AnyPlanner:
     """The planner of a dataset's epochs, or with `done` of the rest of one."""
     if isinstance(options.buckets, Buckets) and options.buckets.repeats is not None:
-        return RepeatPlanner(lengths, options, replicas, done, accumulation=accumulation, kept=kept)
+        return RepeatPlanner(
+            lengths, options, replicas, done, accumulation=accumulation, kept=kept, rows_a_step=rows_a_step
+        )
     # The rest of an epoch is planned once, so it needs no new batch-mates.
-    return Planner(lengths, options, replicas, done=done, mix=done is None, accumulation=accumulation, kept=kept)
+    return Planner(
+        lengths,
+        options,
+        replicas,
+        done=done,
+        mix=done is None,
+        accumulation=accumulation,
+        kept=kept,
+        rows_a_step=rows_a_step,
+    )

@@ -17,7 +17,7 @@ from rankwise.sources.batch_maker import BatchRequest, MadeBatch
 from rankwise.sources.indexable import check_indexable, check_one_length_each
 from rankwise.sources.indexed import IndexedSource
 from rankwise.sources.mix import Mix
-from rankwise.sources.mixed.planner import MixPlanner, WorstBatches, planner_with_accumulation, usable_examples
+from rankwise.sources.mixed.planner import MixPlanner, WorstBatches, usable_examples
 from rankwise.sources.mixed.progress import History, MixProgress, MixRows, Part, read_interrupted, times_seen
 from rankwise.sources.mixed.quotas import Quota, exact_quotas, quotas_of
 from rankwise.sources.planned import PlannedRows
@@ -155,9 +155,14 @@ class MixedSource(IndexedSource):
         if not planner.fits(draws):
             sources = [np.arange(part.span.start, part.span.stop) for part in self._parts]
             quotas = exact_quotas(sources, draws)
-            wanted = planner.of_slots.accumulation
-            planner = planner_with_accumulation(
-                quotas, self.lengths, self.options, context.replicas, wanted=wanted, kept=context.kept
+            planner = MixPlanner(
+                quotas,
+                self.lengths,
+                self.options,
+                context.replicas,
+                accumulation=context.accumulation,
+                kept=context.kept,
+                rows_a_step=planner.of_slots.accumulation,
             )
         return MixRows(
             planner,
