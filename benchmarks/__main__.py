@@ -3,10 +3,21 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import finetuning, learning, mixing, overhead, packing, planning, streams, training, waste
+from benchmarks import finetuning, learning, mixing, overhead, packing, planning, shards, streams, training, waste
 from benchmarks.length_sets import length_sets
 
-PARTS = ("learning", "waste", "packing", "planning", "streams", "mixing", "training", "overhead", "finetuning")
+PARTS = (
+    "learning",
+    "waste",
+    "packing",
+    "planning",
+    "streams",
+    "shards",
+    "mixing",
+    "training",
+    "overhead",
+    "finetuning",
+)
 
 
 def main() -> None:
@@ -33,6 +44,7 @@ def main() -> None:
         "packing": lambda: packing.run(sets),
         "planning": lambda: planning.run(options.huge),
         "streams": lambda: streams.run(sets),
+        "shards": shards.run,
         "mixing": lambda: mixing.run(sets),
         "training": training.run,
         "overhead": overhead.run,

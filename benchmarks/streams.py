@@ -13,9 +13,9 @@ from benchmarks.launching import on_ranks
 from benchmarks.length_sets import LengthSet, long_tailed
 from benchmarks.planning import peak_bytes
 from benchmarks.tables import heading, row
-from rankwise import StreamBucketLoader
+from rankwise import Mix, Shards, StreamBucketLoader
 
-BUFFER, RANKS = 10_000, 8
+BUFFER, RANKS, SHARDS = 10_000, 8, 40
 
 
 class Indices(IterableDataset):
@@ -26,42 +26,68 @@ class Indices(IterableDataset):
         return iter(self.indices)
 
 
-def _own_batches(sets: list[LengthSet], sharded: bool) -> list[list[list[int]]]:
-    shares = []
-    for _, lengths, budget in sets:
-        indices = range(dist.get_rank(), len(lengths), RANKS) if sharded else range(len(lengths))
-        options = {"max_tokens": budget, "sharded": sharded, "buffer_size": BUFFER, "collate_fn": list}
-        shares.append(list(StreamBucketLoader(Indices(indices), length=lengths.__getitem__, **options)))
+def shards_of(indices: range) -> Shards:
+    return Shards([indices[shard::SHARDS] for shard in range(SHARDS)], iter)
+
+
+def halves(data: LengthSet) -> dict[str, range]:
+    """Two sources of unequal size, which the mixes weigh by their sizes."""
+    split = len(data.lengths) // 4
+    return {"small": range(split), "large": range(split, len(data.lengths))}
+
+
+def _own_batches(sets: list[LengthSet]) -> dict[tuple[str, str], list[list[int]]]:
+    shares = {}
+    for data in sets:
+        everything, sources = range(len(data.lengths)), halves(data)
+        weights = {name: len(indices) for name, indices in sources.items()}
+        datasets = {
+            "sharded=False": (Indices(everything), False),
+            "sharded=True": (Indices(everything[dist.get_rank() :: RANKS]), True),
+            "Shards": (shards_of(everything), None),
+            "Mix of Shards": (Mix({name: shards_of(own) for name, own in sources.items()}, weights=weights), None),
+        }
+        for way, (dataset, sharded) in datasets.items():
+            options = {"max_tokens": data.budget, "sharded": sharded, "buffer_size": BUFFER, "collate_fn": list}
+            shares[way, data.name] = list(StreamBucketLoader(dataset, length=data.lengths.__getitem__, **options))
     return shares
 
 
-def lhotse_waste(data: LengthSet, sharded: bool, buckets: int) -> float:
+def lhotse_waste(data: LengthSet, way: str, buckets: int) -> float:
     from lhotse import CutSet
 
     _, lengths, budget = data
-    if not sharded:
+    if way == "sharded=False":
         return peers.outcome(lengths, peers.lhotse(lengths, budget, RANKS, 0, buckets, buffer_size=BUFFER)).waste
-    shards = (CutSet.from_cuts(peers.cuts_for(lengths, range(rank, len(lengths), RANKS))) for rank in range(RANKS))
-    samplers = (peers.lhotse_sampler(cuts, budget, buckets, 1, 0, 0, buffer_size=BUFFER) for cuts in shards)
+
+    def own_cuts(rank: int) -> CutSet:
+        parts = halves(data).values() if way == "Mix of Shards" else [range(len(lengths))]
+        cuts = [CutSet.from_cuts(peers.cuts_for(lengths, part[rank::RANKS])) for part in parts]
+        return CutSet.mux(*cuts, weights=[len(part) for part in parts], seed=rank) if len(cuts) > 1 else cuts[0]
+
+    samplers = (
+        peers.lhotse_sampler(own_cuts(rank), budget, buckets, 1, 0, 0, buffer_size=BUFFER) for rank in range(RANKS)
+    )
     return peers.outcome(lengths, [peers.lhotse_indices(sampler) for sampler in samplers]).waste
 
 
 def waste(sets: list[LengthSet]) -> None:
     heading(
-        f"Streams, {RANKS} ranks, buffers of {BUFFER:,}",
-        "sharded",
-        "Set",
-        "Waste",
-        "Lhotse's",
-        "Ratio",
-        "Peak / budget",
+        f"Streams, {RANKS} ranks, buffers of {BUFFER:,}", "Data", "Set", "Waste", "Lhotse's", "Ratio", "Peak / budget"
     )
-    for sharded in (False, True):
-        for data, *shares in zip(sets, *on_ranks(RANKS, _own_batches, sets, sharded), strict=True):
-            found = peers.outcome(data.lengths, shares)
-            peer = min(lhotse_waste(data, sharded, buckets) for buckets in (5, *peers.LHOTSE_BUCKETS))
+    ranks = on_ranks(RANKS, _own_batches, sets)
+    for data in sets:
+        theirs = {}
+        for way in ("sharded=False", "sharded=True", "Shards", "Mix of Shards"):
+            found = peers.outcome(data.lengths, [own[way, data.name] for own in ranks])
+            their_way = "sharded=True" if way == "Shards" else way
+            if their_way not in theirs:
+                theirs[their_way] = min(
+                    lhotse_waste(data, their_way, buckets) for buckets in (5, *peers.LHOTSE_BUCKETS)
+                )
+            peer = theirs[their_way]
             row(
-                sharded,
+                way,
                 data.name,
                 f"{found.waste:.2%}",
                 f"{peer:.2%}",
@@ -119,7 +145,7 @@ def speed() -> None:
         row(name, f"{rates[name]:,.0f}", f"{rates[name] / rates['Lhotse']:.2g}x")
 
     heading("Streams, memory", "Examples", "Peak, MB")
-    for count in (10**6, 10**7):
+    for count in (10**5, 10**6):
         stream = itertools.islice(itertools.cycle(lengths[:50_000].tolist()), count)
         loader = StreamBucketLoader(stream, length=int, sharded=True, collate_fn=len, **common)
         row(f"{count:,}", f"{peak_bytes(loader.__iter__) / 1e6:.1f}")

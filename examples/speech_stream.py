@@ -1,12 +1,16 @@
-"""Trains a small speech recogniser on tar shards, bucketed on audio and transcript length as they are read.
+"""Trains a small speech recogniser on three languages of very unequal size, is stopped, and resumes on other ranks.
 
     pip install webdataset
     python examples/speech_stream.py
 
-It makes its own data, in which each word is a tone of uneven length in noise.
+It makes its own tar shards, in which each word is a tone of uneven length in noise. A temperature lifts the small
+languages' shares, and batches are bucketed on audio and transcript length as they are read.
 """
 
 import argparse
+import io
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -17,69 +21,62 @@ import webdataset
 from torch import nn
 from torchmetrics.text import WordErrorRate
 
-from lightning_ext import Bucketing, GlobalProgressBar, PadCollator, StreamBucketLoader, TokenMeanLoss
+from lightning_ext import Bucketing, GlobalProgressBar, Mix, PadCollator, Shards, StreamBucketLoader, TokenMeanLoss
 
-WORDS = ["do", "re", "mi", "fa", "so", "la", "ti"]
+LANGUAGES = {"en": ["one", "two", "three"], "de": ["eins", "zwei"], "cy": ["un", "dau"]}
+TRAINING_SHARDS = {"en": 8, "de": 3, "cy": 1}
+WORDS = [word for words in LANGUAGES.values() for word in words]
 RATE, WINDOW, HOP = 4000, 128, 80
 
 
-def utterance(rng: np.random.Generator) -> tuple[np.ndarray, str]:
-    words = rng.integers(len(WORDS), size=min(24, 1 + int(rng.lognormal(1.2, 0.7))))
+def utterance(language: str, rng: np.random.Generator) -> tuple[np.ndarray, str]:
+    words = rng.choice(LANGUAGES[language], size=min(24, 1 + int(rng.lognormal(1.2, 0.7))))
     sounds = []
     for word in words:
         time = np.arange(rng.integers(300, 900)) / RATE
-        sounds += [np.sin(2 * np.pi * (300 + 200 * word) * time), np.zeros(rng.integers(200, 400))]
+        sounds += [np.sin(2 * np.pi * (300 + 200 * WORDS.index(word)) * time), np.zeros(rng.integers(200, 400))]
     audio = np.concatenate(sounds)
-    return (audio + rng.normal(0, 0.3, len(audio))).astype(np.float32), " ".join(WORDS[word] for word in words)
+    return (audio + rng.normal(0, 0.3, len(audio))).astype(np.float32), " ".join(words)
 
 
-def to_example(sample: dict) -> dict:
-    audio = torch.from_numpy(sample["npy"])
+def write_shards(folder: Path, per_shard: int) -> None:
+    rng = np.random.default_rng(0)
+    for language, count in TRAINING_SHARDS.items():
+        for name in [*(f"train-{language}-{shard}" for shard in range(count)), f"valid-{language}"]:
+            with webdataset.TarWriter(str(folder / f"{name}.tar")) as tar:
+                for index in range(per_shard):
+                    audio, text = utterance(language, rng)
+                    frames = str(1 + len(audio) // HOP)
+                    tar.write({"__key__": f"{name}-{index}", "npy": audio, "txt": text, "frames": frames})
+
+
+def read(path: Path) -> webdataset.WebDataset:
+    """One shard's examples, not yet decoded, so that the buffer holds little."""
+    return webdataset.WebDataset([str(path)], shardshuffle=False, nodesplitter=None)
+
+
+def both_lengths(sample: dict) -> tuple[int, int]:
+    return int(sample["frames"]), len(sample["txt"].split())
+
+
+def decode(sample: dict) -> dict:
+    audio = torch.from_numpy(np.load(io.BytesIO(sample["npy"])))
     frames = torch.stft(audio, WINDOW, HOP, window=torch.hann_window(WINDOW), return_complex=True).abs().log1p().T
-    labels = [WORDS.index(word) + 1 for word in sample["txt"].split()]  # 0 is CTC's blank
-    return {"frames": frames, "frame_count": len(frames), "labels": labels, "text": sample["txt"]}
+    text = sample["txt"].decode()
+    labels = [WORDS.index(word) + 1 for word in text.split()]  # 0 is CTC's blank
+    return {"frames": frames, "frame_count": len(frames), "labels": labels, "text": text}
 
 
-def both_lengths(example: dict) -> tuple[int, int]:
-    return example["frame_count"], len(example["labels"])
+def collate(samples: list[dict]) -> dict:
+    return PadCollator()([decode(sample) for sample in samples])
+
+
+def loader_for(dataset: Mix | Shards) -> StreamBucketLoader:
+    return StreamBucketLoader(dataset, length=both_lengths, max_tokens=(1200, 120), collate_fn=collate)  # frames, words
 
 
 def count_words(batch: dict) -> torch.Tensor:
     return (batch["labels"] != -100).sum()
-
-
-class Shards(L.LightningDataModule):
-    def __init__(self, folder: Path, per_shard: int) -> None:
-        super().__init__()
-        self.folder, self.per_shard = folder, per_shard
-
-    def prepare_data(self) -> None:
-        rng = np.random.default_rng(0)
-        for shard in range(6):
-            with webdataset.TarWriter(str(self.folder / f"{shard}.tar")) as tar:
-                for index in range(self.per_shard):
-                    audio, text = utterance(rng)
-                    tar.write({"__key__": f"{shard}-{index}", "npy": audio, "txt": text})
-
-    def loader(self, shards: range) -> StreamBucketLoader:
-        folder = self.trainer.strategy.broadcast(self.folder)  # rank 0 wrote the shards
-        files = [str(folder / f"{shard}.tar") for shard in shards]
-        stream = webdataset.WebDataset(
-            files, shardshuffle=False, nodesplitter=webdataset.split_by_node, empty_check=False
-        )
-        return StreamBucketLoader(
-            stream.decode().map(to_example),
-            length=both_lengths,
-            max_tokens=(1200, 120),  # frames, words
-            sharded=True,
-            collate_fn=PadCollator(),
-        )
-
-    def train_dataloader(self) -> StreamBucketLoader:
-        return self.loader(range(4))
-
-    def val_dataloader(self) -> StreamBucketLoader:
-        return self.loader(range(4, 6))
 
 
 class Recogniser(L.LightningModule):
@@ -113,24 +110,43 @@ class Recogniser(L.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=5e-3)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--per-shard", type=int, default=500)
-    parser.add_argument("--epochs", type=int, default=12)
-    options = parser.parse_args()
+def train(folder: Path, *, ranks: int, steps: int) -> None:
+    """Trains up to `steps` optimizer steps in all, from the folder's checkpoint if it has one."""
     L.seed_everything(0)
+    languages = {name: Shards(sorted(folder.glob(f"train-{name}-*.tar")), read) for name in LANGUAGES}
+    mix = Mix(languages, weights=TRAINING_SHARDS, temperature=3)
+    validation = Shards(sorted(folder.glob("valid-*.tar")), read)
     trainer = L.Trainer(
         accelerator="cpu",
-        devices=2,
+        devices=ranks,
         strategy="ddp_rings",
-        max_epochs=options.epochs,
+        max_steps=steps,
         callbacks=[Bucketing(), GlobalProgressBar(unit="frames and words"), TokenMeanLoss(count=count_words)],
         logger=False,
         enable_checkpointing=False,
     )
+    checkpoint, model = folder / "last.ckpt", Recogniser()
+    trainer.fit(model, loader_for(mix), ckpt_path=checkpoint if checkpoint.exists() else None)
+    trainer.save_checkpoint(checkpoint)
+    trainer.validate(model, loader_for(validation), verbose=False)
+    trainer.print(f"After {steps} steps, on {ranks} rank(s). Word error rate: {trainer.callback_metrics['wer']:.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--per-shard", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--folder", type=Path, help="run one job on the shards in this folder")
+    parser.add_argument("--ranks", type=int, default=2, help="of that job")
+    options = parser.parse_args()
+    if options.folder:
+        train(options.folder, ranks=options.ranks, steps=options.steps)
+        return
     with tempfile.TemporaryDirectory() as folder:
-        trainer.fit(Recogniser(), datamodule=Shards(Path(folder), options.per_shard))
-    trainer.print(f"Word error rate: {trainer.callback_metrics['wer']:.1%}")
+        write_shards(Path(folder), options.per_shard)
+        for ranks, steps in ((2, options.steps // 5), (1, options.steps)):
+            job = ["--folder", folder, "--ranks", str(ranks), "--steps", str(steps)]
+            subprocess.run([sys.executable, __file__, *job], check=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """DataLoader workers, and what runs in them."""
 
+import os
 import random
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,14 +41,29 @@ class WorkerOptions:
         )
 
 
+_INHERITED: list[Callable[[], None]] = []
+
+
+def close_with(owner: object, close: Callable[[], None]) -> None:
+    """Calls `close` when `owner` is freed, and keeps what it closes alive until then.
+
+    Left to the garbage collector, idle workers would lose their queues before they are told to stop. And a worker
+    that was forked meanwhile might collect them, and wait for threads that it does not have.
+    """
+    process = os.getpid()
+    finalizer = weakref.finalize(owner, lambda: close() if os.getpid() == process else _INHERITED.append(close))
+    finalizer.atexit = False
+
+
 class WorkerPool:
     """Answers requests in order, in workers that outlive a pass if the options ask for that."""
 
     def __init__(self) -> None:
-        self._idle: tuple[DataLoader[Any], _Requests] | None = None
+        self._idle: list[tuple[DataLoader[Any], _Requests]] = []
+        close_with(self, self._idle.clear)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_idle": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
 
     def answer(
         self, requests: Iterator[Any], make_server: Callable[[], Any], options: WorkerOptions, seed_key: Sequence[int]
@@ -58,7 +75,7 @@ class WorkerPool:
             yield from (server[request] for request in requests)
             return
         # A pass takes the idle workers for itself, so that one inside another, as in validation, gets its own.
-        idle, self._idle = self._idle, None
+        idle = self._idle.pop() if self._idle else None
         if idle is None:
             sampler = _Requests()
             idle = options.data_loader(make_server(), seed_key=seed_key, sampler=sampler), sampler
@@ -68,11 +85,11 @@ class WorkerPool:
             yield from workers
         finally:
             if options.persistent_workers:
-                self._idle = idle
+                self._idle[:] = [idle]
 
     def close(self) -> None:
         """Ends the idle workers."""
-        self._idle = None
+        self._idle.clear()
 
 
 class _Requests:

@@ -5,13 +5,14 @@ import torch
 
 from accelerate_ext import predict, prepare_loader
 from lightning_ext import TokenMeanLoss
+from rankwise import Mix, Shards
 from tests.accelerate.harness import accelerator_for, train
 from tests.lightning.harness import Recorder, SaveEachBatch, trainer_for
 from tests.lightning.test_evaluation import Scoring
 from tests.metrics import single_process_scores
 from tests.ranks import run_ranks
-from tests.streams.sources import Stateful, Stream, length_of, stream_loader
-from tests.toy import count_labels, epoch_ids, flat, worst_error
+from tests.streams.sources import Stateful, Stream, length_of, shards_of, stream_loader
+from tests.toy import count_labels, epoch_ids, example, flat, ids_in, worst_error
 
 LENGTHS = [length_of(index) for index in range(100)]
 
@@ -88,3 +89,58 @@ def test_an_endless_stream_stops_at_max_steps():
     records = run_ranks(_endless, 2, init=False)
     assert [len(rank) for rank in records] == [25, 25]
     assert len(set(epoch_ids(records, 0))) == len(epoch_ids(records, 0))
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_limit_train_batches_goes_on_through_a_stream_and_resumes(tmp_path, workers):
+    def fit(callbacks=(), checkpoint=None):
+        module, dataset = Recorder(), Stream(24)
+        loader = stream_loader(dataset, length=lambda _: 20, buffer_size=9, num_workers=workers)
+        trainer_for(1, callbacks, max_epochs=4, limit_train_batches=2).fit(module, loader, ckpt_path=checkpoint)
+        return module.trained, dataset.made
+
+    trained, made = fit([SaveEachBatch(tmp_path)])
+    assert ids_in(ids for _, _, ids in trained) == list(range(24))
+    assert made == (0 if workers else 24)
+    for name, done in (("end1", 4), (3, 3), (4, 4)):
+        assert fit(checkpoint=tmp_path / f"{name}.ckpt")[0] == trained[done:]
+
+
+def _examples(shard):
+    return (example(index, length_of(index)) for index in shard)
+
+
+def _mixed(folder, world, checkpoint, steps):
+    sources = {name: Shards(shards_of([15] * 4, first).shards, _examples) for name, first in (("a", 0), ("b", 60))}
+    module = Recorder()
+    trainer = trainer_for(world, max_steps=steps)
+    loader = stream_loader(Mix(sources, weights={"a": 1, "b": 1}, epoch_size=120), sharded=None)
+    trainer.fit(module, loader, ckpt_path=checkpoint)
+    trainer.save_checkpoint(folder / f"{world}.ckpt")
+    return module.trained
+
+
+@pytest.mark.slow
+def test_lightning_resumes_a_mix_of_shards_on_other_ranks(tmp_path):
+    before = run_ranks(_mixed, 3, tmp_path, 3, None, 4, init=False)
+    after = run_ranks(_mixed, 2, tmp_path, 2, tmp_path / "3.ckpt", -1, init=False)
+    assert epoch_ids(before + after, 0) == list(range(120))
+
+
+def _same_weights(world, max_tokens):
+    module = Recorder()
+    loader = stream_loader(Stream(200), max_tokens=max_tokens, step_tokens=320, buffer_size=100)
+    trainer_for(world).fit(module, loader)
+    accelerated = train(
+        accelerator_for(world), stream_loader(Stream(200), max_tokens=max_tokens, step_tokens=320, buffer_size=100)
+    )
+    return torch.cat([flat(module.parameters()), accelerated[2]])
+
+
+@pytest.mark.slow
+def test_step_tokens_gives_a_common_stream_the_same_weights_on_any_ranks():
+    (alone,), (together, *_) = (
+        run_ranks(_same_weights, 1, 1, 200, init=False),
+        run_ranks(_same_weights, 3, 3, 30, init=False),
+    )
+    assert torch.allclose(alone, together, rtol=0, atol=1e-9)

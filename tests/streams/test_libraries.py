@@ -131,13 +131,12 @@ def test_a_shuffled_datasets_stream_resumes_or_names_the_workers(before, after):
     epoch = take(first)
     trained = take(first, 9)
     assert ids_in(trained) != ids_in(epoch[:9])
-    try:
-        trained += take(resumed(row_loader(rows(), num_workers=after), saved(first)))
-    except PositionError as error:
-        assert bool(before) != bool(after)
-        assert "Restore num_workers" in str(error)
+    second = resumed(row_loader(rows(), num_workers=after), saved(first))
+    if bool(before) == bool(after):
+        assert ids_in(trained + take(second)) == list(range(200))
     else:
-        assert ids_in(trained) == list(range(200))
+        with pytest.raises(PositionError, match="Restore num_workers"):
+            take(second)
 
 
 @pytest.mark.slow

@@ -155,7 +155,7 @@ def test_steps_that_cannot_have_their_size_are_refused():
         take(common(1, max_tokens=1000, step_tokens=8000, buffer_size=20)[0])
     with pytest.raises(ValueError, match="max_batch_size=4 cannot be used with step_tokens"):
         common(1, max_tokens=1000, step_tokens=8000, max_batch_size=4)
-    with pytest.raises(TypeError, match="BucketChainLoader.*max_batch_size"):
+    with pytest.raises(TypeError, match=r"BucketChainLoader.*max_batch_size"):
         BucketChainLoader([[1]], length=int, batch_size=2, sharded=False, max_batch_size=1)
 
 

@@ -1,7 +1,5 @@
 """What all sources that plan over a buffer have in common: their passes, and their positions."""
 
-import os
-import weakref
 from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import closing
@@ -19,16 +17,16 @@ from rankwise.sources.streams.collating import Collators
 from rankwise.sources.streams.dealers import Dealer
 from rankwise.sources.streams.exchange import Exchange, NotRepeatedError, open_exchange
 from rankwise.sources.streams.layout import Layout
+from rankwise.sources.streams.measuring import Measuring
 from rankwise.sources.streams.passes import StreamPass
-from rankwise.sources.streams.reader import ChunkServer, Measuring
+from rankwise.sources.streams.reader import ChunkServer
 from rankwise.sources.streams.reading_pool import Readers
 from rankwise.sources.streams.resuming import explain_not_repeated, go_to_place, open_buffers
 from rankwise.sources.streams.saved import Place, StreamProgress, items_in, read_place
 from rankwise.sources.streams.selection import EqualWork, Selection
 from rankwise.sources.streams.supply import WorkerSupply
+from rankwise.sources.workers import close_with
 from rankwise.state.position import Position, PositionError, Progress
-
-_INHERITED: list["_Kept"] = []
 
 
 class _Kept:
@@ -46,13 +44,6 @@ class _Kept:
             self.idle_readers.close()
         self.paused = self.idle_readers = None
 
-    def close_in(self, process: int) -> None:
-        """A forked worker may collect its parent's garbage, and would then wait for threads that it does not have."""
-        if os.getpid() == process:
-            self.close()
-        else:
-            _INHERITED.append(self)
-
 
 class BufferedSource(Source):
     """Reads lanes into buffers, and plans one round of steps for each. Subclasses say how a round is dealt."""
@@ -64,11 +55,15 @@ class BufferedSource(Source):
         self._measuring = measuring
         self._collators = Collators(dataset, packed=self.options is not None and self.options.packed)
         self._kept = _Kept()
-        weakref.finalize(self, self._kept.close_in, os.getpid()).atexit = False
+        close_with(self, self._kept.close)
         self._openings: dict[str, list[Any]] = {}  # the datasets' states when the latest pass began
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_kept": _Kept()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        close_with(self, self._kept.close)
 
     @abstractmethod
     def dealer(self, context: ReadContext, *, is_released: bool = False) -> Dealer:

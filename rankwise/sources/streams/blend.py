@@ -66,7 +66,11 @@ class Blend(Selection):
     def give_back(self, name: str, examples: int) -> None:
         """Forgets examples that were taken and not trained, as they will be staged again."""
         self.taken -= examples
-        self._accounts[name].in_pass -= examples
+        returned = self._accounts[name]
+        returned.in_pass -= examples
+        returned.owed += examples * returned.mean_amount
+        for other, account in self._accounts.items():
+            account.owed -= self.shares[other] * examples * returned.mean_amount
 
     def portions(self, supplies: Sequence[Supply]) -> list[float]:
         accounts = self._accounts.values()
@@ -133,9 +137,7 @@ class Blend(Selection):
 
     def _point_of(self, name: str, share_of_staged: Any, amounts: list[Floats]) -> Any:
         """The buffer's total amount at which so much of what is staged from a source is due."""
-        staged = _total(amounts)
-        made_up = min(self._accounts[name].owed, staged / 2)
-        return (share_of_staged * staged - made_up) / self.shares[name]
+        return (share_of_staged * _total(amounts) - self._accounts[name].owed) / self.shares[name]
 
     def _points(self, name: str, amounts: list[Floats]) -> list[Floats]:
         middles = [(np.cumsum(own) - own / 2) / (own.sum() or 1) for own in amounts]

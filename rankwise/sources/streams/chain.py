@@ -18,7 +18,7 @@ from rankwise.sources.streams.datasets import Opened, Stream
 from rankwise.sources.streams.dealers import Dealer
 from rankwise.sources.streams.exchange import Exchange
 from rankwise.sources.streams.layout import Layout, check_sharded
-from rankwise.sources.streams.reader import Measuring
+from rankwise.sources.streams.measuring import Measuring
 from rankwise.sources.streams.rounds import UNPLANNED, Dealing, Round
 
 BucketOrder = Literal["synced", "per_rank", "fixed"]

@@ -82,7 +82,7 @@ class _Describer(pickle.Pickler):
         if isinstance(reduced, str):
             return tuple, (reduced,)
         _, arguments, *rest = reduced
-        return tuple, arguments, *rest
+        return tuple, arguments[1:] if arguments and arguments[0] is type(value) else arguments, *rest
 
 
 def describe(value: Any) -> tuple[int, int]:

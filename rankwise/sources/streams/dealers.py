@@ -100,7 +100,7 @@ class BatchDealer(Dealer):
         """At most `rows` batches of one cost. They are planned as if for the ranks of one step."""
         if not rows:
             return []
-        options = replace(options, order="synced")
+        options = replace(options, order="per_rank")
         plan = plan_for(own, left_out, options, rows, self.context.seed)
         if len(plan) > 1:  # packing is a search, which can miss with more bins what it found with fewer
             plan = plan_for(own, left_out, options, 1, self.context.seed)

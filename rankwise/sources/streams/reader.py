@@ -3,22 +3,19 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from rankwise.planning import PlanOptions, as_lengths
-from rankwise.planning.planner import check_lengths
+from rankwise.planning import as_lengths
 from rankwise.progress import Bar, is_rank_zero
-from rankwise.sources.streams.contents import describe, pack
+from rankwise.sources.streams.contents import pack
 from rankwise.sources.streams.cursors import Item, LaneSpec
 from rankwise.sources.streams.datasets import Opened, Stream
+from rankwise.sources.streams.measuring import Measuring
 from rankwise.sources.workers import DatasetProxy, seed_random_streams
 from rankwise.state.position import BadExample
 from rankwise.state.randomness import random_state, set_random_state
@@ -26,34 +23,6 @@ from rankwise.state.randomness import random_state, set_random_state
 _CPU = torch.device("cpu")
 _SKIP_WORTH_A_BAR = 256  # examples; a dataset's own state is seldom further back
 _MOST_BAD_IN_A_ROW = 10_000  # an iterator that only ever raises would never fill a batch
-
-
-@dataclass(frozen=True)
-class Measuring:
-    """What is asked of each example."""
-
-    length: Callable[[Any], Any]
-    identify: Callable[[Any], Any] | None
-    options: PlanOptions | None
-    skips_bad: bool = False
-
-    def __post_init__(self) -> None:
-        for name, function in (("length", self.length), ("identify", self.identify or self.length)):
-            if not callable(function):
-                raise TypeError(f"{name}={function!r:.60} is not a function. Give one that takes an example.")
-
-    def of_batches(self) -> "Measuring":
-        """The same for items that are lists of examples."""
-        identify = None if self.identify is None else partial(_for_each, self.identify)
-        return replace(self, length=partial(_total_length, self.length), identify=identify)
-
-
-def _for_each(function: Callable[[Any], Any], batch: list[Any]) -> list[Any]:
-    return [function(example) for example in batch]
-
-
-def _total_length(length: Callable[[Any], Any], batch: list[Any]) -> float:
-    return float(as_lengths(_for_each(length, batch)).sum())
 
 
 class Chunk(NamedTuple):
@@ -191,7 +160,7 @@ class _LaneReader:
                         last = []
                     self._position += 1
                 bar.update(steps=count)
-        return cursor.last is None or not last or self._describe(last[0])[0] == cursor.last
+        return cursor.last is None or not last or self._measuring.describe(last[0])[0] == cursor.last
 
     def _read_into(self, items: list[Item]) -> bool:
         """Reads to the end of the block or of the chunk's bytes, and says whether the lane has ended."""
@@ -235,18 +204,12 @@ class _LaneReader:
     def _measured(self, example: Any) -> Item:
         try:
             length = self._measuring.length(example)
-            fingerprint, size = self._describe(example)
+            fingerprint, size = self._measuring.describe(example)
         except Exception:
             return self._failed_item()
         key = self._stream.key(self._lane, self._position)
         held = pack(example) if self._in_worker else example
         return Item(held, length, fingerprint, size, key, self._position, self._stream.examples_in(example))
-
-    def _describe(self, example: Any) -> tuple[int, int]:
-        fingerprint, size = describe(example)
-        if self._measuring.identify is not None:
-            fingerprint, _ = describe(self._measuring.identify(example))
-        return fingerprint, size
 
     def _failed_item(self) -> Item:
         """Stands for the example whose error is being handled."""
@@ -271,7 +234,7 @@ class _LaneReader:
         """The items with their lengths as plain floats, up to the first one that stops the lane, and its error."""
         if all(item.examples for item in items):
             try:
-                lengths = self._checked([item.length for item in items]).tolist() if items else []
+                lengths = self._measuring.checked([item.length for item in items]).tolist() if items else []
                 return [item._replace(length=length) for item, length in zip(items, lengths, strict=True)], None
             except ValueError:
                 pass  # one at a time shows which it is
@@ -294,13 +257,6 @@ class _LaneReader:
         except ValueError as error:
             return self._bad_item(item.position, f"its length is {item.length!r:.60}", message=problem(error))
         try:
-            return item._replace(length=self._checked([item.length]).tolist()[0])
+            return item._replace(length=self._measuring.checked([item.length]).tolist()[0])
         except ValueError as error:  # the options are at fault and not the example, so it is never skipped
             raise _UnreadableError(problem(error)) from None
-
-    def _checked(self, lengths: list[Any]) -> np.ndarray:
-        values, options = as_lengths(lengths), self._measuring.options
-        if options is not None:
-            # Unlike a dataset, a chunk may well hold nothing but examples to drop.
-            check_lengths(values, replace(options, oversize="alone") if options.oversize == "drop" else options)
-        return values

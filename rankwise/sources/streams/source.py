@@ -15,7 +15,7 @@ from rankwise.sources.streams.datasets import IndexedStream, ShardStream, Stream
 from rankwise.sources.streams.dealers import BatchDealer, Dealer
 from rankwise.sources.streams.exchange import Exchange
 from rankwise.sources.streams.layout import Layout, check_sharded
-from rankwise.sources.streams.reader import Measuring
+from rankwise.sources.streams.measuring import Measuring
 from rankwise.sources.streams.released import WholeTurns
 from rankwise.sources.streams.saved import Place
 from rankwise.sources.streams.selection import EqualWork, Selection
