@@ -39,7 +39,7 @@ class Shards(Generic[Shard, Example]):
         self.read = read
         if not self.shards:
             raise ValueError("shards is empty, so there is nothing to train on. Check the pattern that lists them.")
-        paths = Counter(os.fspath(shard) for shard in self.shards if isinstance(shard, (str, os.PathLike)))
+        paths = Counter(str(shard) for shard in self.shards if isinstance(shard, (str, os.PathLike)))
         for path, times in paths.most_common(1):
             if times > 1:
                 raise ValueError(

@@ -105,7 +105,7 @@ class Blend(Selection):
         points = {name: self._points(name, amounts[name]) for name in active}
         all_points = np.concatenate([own for name in active for own in points[name]])
         cut = self._cut(amounts, ending, all_points)
-        count = int(min(np.count_nonzero(all_points <= cut), self._examples_left()))
+        count = int(min(int(np.count_nonzero(all_points <= cut)), self._examples_left()))
         is_taken = np.zeros(len(all_points), dtype=bool)
         is_taken[np.argsort(all_points, kind="stable")[:count]] = True
         pieces = iter(np.split(is_taken, np.cumsum([len(own) for name in active for own in points[name]])))

@@ -73,7 +73,7 @@ class _Describer(pickle.Pickler):
             return tuple, (value.__qualname__,)
         if isinstance(value, torch.Tensor):  # torch would write the address of its storage
             dense = value.detach().to_dense().cpu().resolve_conj().contiguous()
-            elements = pickle.PickleBuffer(dense.reshape(-1).view(torch.uint8).numpy())
+            elements = pickle.PickleBuffer(dense.reshape(-1).view(torch.uint8).numpy().data)
             return tuple, (str(value.dtype), tuple(value.shape), elements)
         try:
             reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)

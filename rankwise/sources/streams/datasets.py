@@ -20,7 +20,7 @@ class Opened:
     """A lane's iterator, which stands before the example at `position`."""
 
     def __init__(self, examples: Iterator[Any], position: int = 0, opening: Any = None) -> None:
-        self.iterator = examples
+        self.iterator: Any = examples
         self.position = position
         self.opening = opening
 

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rankwise.planning.arrays import Bools, Floats, Ints, ascending, bounds_of
 from rankwise.planning.cost import both_sides
@@ -62,7 +64,8 @@ class RoundSchedule:
         self._is_padded = padded
         self._left_out = round.left_out(skipped)
         # As an unsigned number UNPLANNED is after every row.
-        self._rows_unsigned = dealing.row_of.astype(np.uint16 if dealing.rows < 2**16 - 1 else np.uint32)
+        unsigned = np.uint16 if dealing.rows < 2**16 - 1 else np.uint32
+        self._rows_unsigned: NDArray[Any] = dealing.row_of.astype(unsigned)
 
     def __len__(self) -> int:
         return self.dealing.rows

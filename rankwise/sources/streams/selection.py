@@ -106,7 +106,8 @@ class EqualWork(Selection):
         totals = [own[-1] for own, stock in zip(work, flat, strict=True) if not stock.is_exhausted and own[-1]]
         least = min(totals, default=np.inf)
         level = [
-            own.first(max(1, np.searchsorted(sums, least, side="right"))) for own, sums in zip(flat, work, strict=True)
+            own.first(max(1, int(np.searchsorted(sums, least, side="right"))))
+            for own, sums in zip(flat, work, strict=True)
         ]
         usable = self._dealer.whole_steps([stock.lengths[stock.examples > 0] for stock in level])
         return [[items_holding(stock, count)] for stock, count in zip(level, usable, strict=True)]

@@ -52,7 +52,7 @@ class ShardSupply(Supply):
 
     def advance(self, spans: Sequence[Sequence[Span]]) -> SupplyState:
         self.started = self.started.copy()
-        self.started[[span.start.shard for span in chain.from_iterable(spans)]] = True
+        self.started[np.array([span.start.shard for span in chain.from_iterable(spans)], dtype=np.int64)] = True
         self.lanes = [lane for lane in self.lanes if not lane.cursor.ended]
         self._deal([sum(not span.ends for span in own) for own in spans])
         return SupplyState(self.spec.epoch, spans, self.started)
@@ -73,7 +73,7 @@ class ShardSupply(Supply):
         shift = self.spec.stream * len(self.started)
         neediest_first = sorted(range(replicas), key=lambda rank: (open_shards[rank], (rank - shift) % replicas))
         self._dealt = deque(unstarted[neediest_first.index(self.spec.rank) :: replicas].tolist())
-        self._readers_left = min(replicas, np.count_nonzero(open_shards) + len(unstarted))
+        self._readers_left = min(replicas, int(np.count_nonzero(open_shards)) + len(unstarted))
         self._rotation = deque(self.lanes)
 
     def _open_more(self) -> None:
