@@ -21,6 +21,7 @@ class Checkpoint:
     """What a run saves. The default is a new run's."""
 
     position: dict[str, Any] | None = None  # the loader's state
+    epoch: int | None = None  # to start afresh, for a checkpoint that holds no position
     global_step: int = 0  # the optimizer steps up to the position, which the Trainer's own count may not have reached
     is_scheduler_behind: bool = False  # whether it was saved between the optimizer's step and the scheduler's
     evaluated_at: int | None = None  # the step of the latest evaluation, where that is known
@@ -55,10 +56,11 @@ def read_checkpoint(folder: str | None, *, ignore_data_skip: bool) -> Checkpoint
     if entries.get(KEY, {}).get("attributes"):
         return _from_json(entries[KEY]["attributes"]["saved"])
     if FIRST_KEY in entries:
-        return Checkpoint(entries[FIRST_KEY]["attributes"], state["global_step"], choices={"quadratic_length": None})
+        position = entries[FIRST_KEY]["attributes"]
+        return Checkpoint(position, global_step=state["global_step"], choices={"quadratic_length": None})
     if not ignore_data_skip:
         raise ValueError(
             f"{folder} holds no position in the data, so resuming would lose and repeat examples. Set "
             "ignore_data_skip=True to start its epoch afresh."
         )
-    return Checkpoint(global_step=state["global_step"], choices={"epoch": int(state["epoch"] or 0)})
+    return Checkpoint(global_step=state["global_step"], epoch=int(state["epoch"] or 0))

@@ -70,7 +70,8 @@ class BucketedEvaluation:
     def batches(self) -> Iterator[Any]:
         """One pass, for the loader."""
         with closing(self._loader.read(Position(0), evaluation=True)) as batches:
-            for self.step, batch in batches:
+            for step, batch in batches:
+                self.step = step
                 yield batch
 
     def forget_batches(self) -> None:

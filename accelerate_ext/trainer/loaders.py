@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,19 @@ from accelerate_ext.trainer.collators import TrainerCollator, collator_for
 from accelerate_ext.trainer.lengths import DatasetLengths, Measured
 from accelerate_ext.trainer.losses import bare_model
 from accelerate_ext.trainer.measuring import Collator, Lengths, UnknownInputError, fixed_randomness, flattens
-from rankwise.api import Shards, StreamBucketLoader
 from rankwise.loading.bucket_loader import BucketLoader
 from rankwise.loading.loader import Loader
+from rankwise.loading.stream_loader import StreamBucketLoader
 from rankwise.planning import FixedShapes, PlanOptions
 from rankwise.planning.cost import over_budget
 from rankwise.planning.planner import check_lengths
 from rankwise.sources.mix import Mix
+from rankwise.sources.shards import Shards
 from rankwise.sources.workers import Examples
 
 _CUTS = {"split": "all", "truncate": "first"}  # our own values of `oversize`, and what `Pieces` keeps for each
+
+_LIMITS = ("max_tokens", "quadratic_length", "oversize", "buckets")  # the options that say what is too long
 
 # The options that hold for evaluation too. The others shape optimizer steps, or would drop or repeat examples.
 _EVALUATION_OPTIONS = (
@@ -54,33 +58,24 @@ class Loaders:
         options = {"persistent_workers": trainer.args.dataloader_persistent_workers, **self._common(), **self._options}
         collator = collator_for(trainer, options.get("collate_fn", trainer.data_collator), generates=False)
         options["collate_fn"] = collator
-        lowered = {} if lowered_budget is None else {"max_tokens": lowered_budget, "keep_step_size": True}
         if _is_stream(trainer.train_dataset):
+            make = partial(self._stream_loader, trainer.train_dataset, collator)
             if self._keep is not None:
                 raise ValueError(
                     f"oversize={options['oversize']!r} needs a dataset that can be read by index. Cut a stream's "
                     "documents as they are read, as with dataset.map(..., batched=True)."
                 )
-            if lowered and options.get("oversize", "error") == "error":
-                lowered["oversize"] = "alone"
-            return self._stream_loader(trainer.train_dataset, collator, options | lowered)
-
-        data = self._lengths.of_training(collator, is_given_dataset=self.is_given_dataset, cut=self._cut())
-        self.inputs_per_length = data.inputs_per_length
-        self._settle_packing(data, collator, options)
-        if self._keep is not None:
-            options["oversize"] = "error" if isinstance(options.get("buckets"), FixedShapes) else "alone"
-        # What is too long is judged by the user's own options. Ours only ever give an example a batch of its own.
-        may_go_alone = options.get("oversize") != "drop" and options.get("buckets") is None
-        names = ("max_tokens", "quadratic_length", "oversize", "buckets")
-        check_lengths(data.lengths, PlanOptions(**{name: options[name] for name in names if name in options}))
-        if may_go_alone:
-            options["oversize"] = "alone"
-        if "quadratic_length" not in options:
-            from_model = self._quadratic_length(data) if may_go_alone else None
-            self.choices = {"quadratic_length": (choices or {}).get("quadratic_length", from_model)}
-            options |= self.choices
-        return self._bound(BucketLoader(data.dataset, data.lengths, **options | lowered))
+        else:
+            data = self._lengths.of_training(collator, is_given_dataset=self.is_given_dataset, cut=self._cut())
+            make = partial(self._indexed_loader, data)
+            self.inputs_per_length = data.inputs_per_length
+            self._settle_packing(data, collator, options)
+            self._settle_costs(data, options, saved_choices=choices or {})
+        if lowered_budget is not None:
+            options |= {"max_tokens": lowered_budget, "keep_step_size": True}
+            if options.get("buckets") is None and options.get("oversize") != "drop":
+                options["oversize"] = "alone"
+        return make(options)
 
     def for_evaluation(self, dataset: Any, collator: Collator, *, may_split: bool) -> Loader[Any] | None:
         """A loader with every example once, or None if the dataset cannot be sized in the unit of the budget."""
@@ -109,7 +104,7 @@ class Loaders:
             if not over_budget(data.lengths, limits).any() and data.has_class_labels:
                 options |= {"buckets": shapes, "oversize": "error"}
         self._settle_packing(data, fitted, options)
-        return self._bound(BucketLoader(data.dataset, data.lengths, **options))
+        return self._indexed_loader(data, options)
 
     def _common(self) -> dict[str, Any]:
         args = self._trainer.args
@@ -157,6 +152,24 @@ class Loaders:
                         "This trainer's collator does not pad to the shapes of FixedShapes, so there would be more "
                         "shapes than you asked for. Give the trainer data_collator=PadCollator()."
                     )
+
+    def _settle_costs(self, data: Measured, options: dict[str, Any], *, saved_choices: Mapping[str, Any]) -> None:
+        """Adds the model's `quadratic_length`, in such a way that it makes no example too long."""
+        if self._keep is not None:
+            options["oversize"] = "error" if isinstance(options.get("buckets"), FixedShapes) else "alone"
+        # What is too long is judged by the user's own options. Ours only ever give an example a batch of its own.
+        limits = {name: options[name] for name in _LIMITS if name in options}
+        check_lengths(data.lengths, PlanOptions(**limits))
+        may_go_alone = options.get("oversize") != "drop" and options.get("buckets") is None
+        if may_go_alone:
+            options["oversize"] = "alone"
+        if "quadratic_length" not in options:
+            from_model = self._quadratic_length(data) if may_go_alone else None
+            self.choices = {"quadratic_length": saved_choices.get("quadratic_length", from_model)}
+            options |= self.choices
+
+    def _indexed_loader(self, data: Measured, options: dict[str, Any]) -> Loader[Any]:
+        return self._bound(BucketLoader(data.dataset, data.lengths, **options))
 
     def _stream_loader(self, dataset: Any, collator: TrainerCollator, options: dict[str, Any]) -> Loader[Any]:
         options.setdefault("packed", collator.is_known_to_flatten())

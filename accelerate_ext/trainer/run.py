@@ -56,7 +56,7 @@ class TrainingRun:
         self.loader = self._new_loader(self.checkpoint.position)
         self._checks = BatchChecks(trainer)
         if args.ignore_data_skip and self._is_resumed:
-            epoch = self.checkpoint.choices.get("epoch", self.loader.epoch)
+            epoch = self.checkpoint.epoch or self.loader.epoch
             self.loader.move_to(replace(self.loader.start, epoch=epoch, batches=0, progress=None))
 
     @contextmanager

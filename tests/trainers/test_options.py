@@ -47,6 +47,7 @@ def test_lengths_may_be_measured_an_array_a_column_or_a_function():
         trainer_for(llama(), table, lengths="sizes").get_train_dataloader()
 
 
+@pytest.mark.slow
 def test_what_the_collator_adds_is_measured_or_caught():
     def wide(rows):
         batch = PadCollator()(list(rows))
@@ -95,6 +96,7 @@ def test_bad_examples_are_skipped_though_they_cannot_be_measured():
     assert all_examples([train(trainer)]) == [index for index in range(30) if index not in (0, 5)]
 
 
+@pytest.mark.slow
 def test_training_leaves_the_trainer_as_it_was():
     trainer = trainer_for(classifier(), classes(12), step_tokens=128)
     assert train(trainer)["steps"] == train(trainer)["steps"]
@@ -117,6 +119,7 @@ class OwnBackward(BucketTrainer):
         return loss.detach()
 
 
+@pytest.mark.slow
 def test_a_training_step_of_ones_own_is_weighted_too():
     own, stock = (train(trainer_for(classifier(), classes(12), kind=kind)) for kind in (OwnStep, BucketTrainer))
     assert torch.equal(own["weights"], stock["weights"])

@@ -230,6 +230,7 @@ def _saved_after_an_interrupt(folder):
     assert torch.equal(train(trainer(), folder / "checkpoint-2")["weights"], train(trainer())["weights"])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_is_saved_after_an_interrupt_resumes_exactly(tmp_path):
     on_ranks(_saved_after_an_interrupt, 1, tmp_path)
 
@@ -242,5 +243,6 @@ def _from_the_stock_trainer(folder):
     assert all_examples([train(trainer, folder / "checkpoint-2")]) == list(range(24))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_no_position_is_refused_or_starts_its_epoch_afresh(tmp_path):
     on_ranks(_from_the_stock_trainer, 1, tmp_path)
