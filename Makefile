@@ -2,8 +2,6 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHON ?= python3
 NCCL_VENV ?= .venv-nccl
-# Only these files are imported, so the GPU tests need none of the packages that the other tests do.
-GPU_TESTS = $(shell grep -rlE 'mark\.gpu|each_backend' tests --include='test_*.py' | sort)
 
 .PHONY: demo test test-slow test-nccl test-gpu soak lint bench
 
@@ -22,7 +20,7 @@ test-nccl: $(NCCL_VENV)/.installed
 # With the machine's own Python. It installs nothing, and ends within ten minutes.
 test-gpu:
 	timeout -k 5 120 $(PYTHON) -m benchmarks.gpu_throughput; benchmark=$$?; \
-	timeout -k 10 -s INT 450 $(PYTHON) -m pytest -m gpu -v -rsf $(GPU_TESTS) $(ARGS) && exit $$benchmark
+	timeout -k 10 -s INT 450 $(PYTHON) -m pytest -m gpu -v -rsf $(ARGS) && exit $$benchmark
 
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.rings.soak $(ARGS)

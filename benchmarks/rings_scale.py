@@ -117,6 +117,7 @@ def _boards(store: MeteredStore, size: int) -> list[Board]:
     boards = [Board(DirectLink(store), rank, size) for rank in range(size)]
     for board in boards:
         board.create_keys(store, _heartbeat(board.rank, waiting=False))
+        board.note_host(store)
     return boards
 
 

@@ -1,5 +1,6 @@
 """The collectives that the package itself uses."""
 
+import os
 import weakref
 from typing import Any
 
@@ -9,7 +10,10 @@ import torch.distributed as dist
 from rankwise.distributed import internals
 from rankwise.distributed.check_in import require_world, unique_name
 from rankwise.distributed.groups import backends_by_device
+from rankwise.distributed.variables import Variables
 
+MOST_RANKS_IN_A_FULL_MESH = 64
+_LAZY_INIT = "TORCH_GLOO_LAZY_INIT"
 _CALLER = "the first exchange of a loader's settings or results"
 _gloo_twins: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = weakref.WeakKeyDictionary()
 
@@ -47,8 +51,13 @@ def _open_gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
     # The check-in names a rank that never comes. Only the whole world can take part in one.
     name = unique_name(_CALLER) if group is dist.group.WORLD else f"rankwise-gloo-{group.group_name}"
     ranks, timeout = dist.get_process_group_ranks(group), internals.timeout_of(group)
+    # By default gloo connects every pair of ranks through the store. Gathering needs only a rank's neighbours.
+    connects_lazily = len(ranks) > MOST_RANKS_IN_A_FULL_MESH and _LAZY_INIT not in os.environ
     try:
-        twin = internals.new_named_group(ranks, name, backend="gloo", timeout=timeout, label="rankwise's gloo group")
+        with Variables({_LAZY_INIT: "1"} if connects_lazily else {}):
+            twin = internals.new_named_group(
+                ranks, name, backend="gloo", timeout=timeout, label="rankwise's gloo group"
+            )
     except RuntimeError as error:
         error.add_note(
             "rankwise sends Python objects over gloo, which listens where the host's name resolves to. If that is "

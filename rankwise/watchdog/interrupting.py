@@ -46,6 +46,9 @@ def raise_in_thread(thread_id: int, report: str) -> None:
 def abort_nccl_groups() -> None:
     """End every NCCL kernel of this rank, which frees a thread that waits for the GPU."""
     backends = list(filter(None, map(internals.nccl_backend, internals.open_groups())))
+    for backend in backends:
+        # Never freed: on torch 2.11 the destructor waits for a thread that sleeps 8 minutes after a timeout.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
     with internals.one_nccl_call(backends):  # aborted one by one, communicators can wait for each other
         for backend in backends:
             backend.abort()

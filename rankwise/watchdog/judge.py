@@ -67,7 +67,9 @@ class Judge:
         board = self._board
         # After a death the launcher leaves no time to hand the report to another rank.
         speaker = board.rank if found.vanished else min(found.answering, default=board.rank)
-        stuck = sorted(set(found.culprits) - found.raised - found.gave_up - found.left)
+        # A culprit that waits itself will get an error like the others, unless its GPU hangs.
+        will_end = found.raised | found.gave_up | found.left | (found.answering & set(found.waits))
+        stuck = found.culprits if found.cause == "stalled GPU" else sorted(set(found.culprits) - will_end)
         nccl_has_failed = any(heartbeat.nccl_has_failed for heartbeat in found.heartbeats.values())
         verdict = Verdict(
             report=write_report(found, self._trace_of, final=True),

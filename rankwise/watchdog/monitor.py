@@ -38,7 +38,6 @@ class Monitor(threading.Thread):
         self.verdict: Verdict | None = None
         self.asked_to_leave = False
         self.is_ending_process = False
-        self.has_interrupted = False
         self.released = threading.Event()  # the watched thread may go on
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use in a signal handler
         self._world: dist.ProcessGroup | None = world
@@ -49,6 +48,7 @@ class Monitor(threading.Thread):
         self._judge: Judge | None = None
         self._announced: set[str] = set()
         self._last_notice = ""
+        self._has_interrupted = False
 
         rank, space = world.rank(), pid_space()
         own = {"space": space, "process": RankProcess.current()}
@@ -146,14 +146,15 @@ class Monitor(threading.Thread):
     def _stay_after(self, verdict: Verdict, heartbeat: Heartbeat) -> bool:
         """In the "raise" mode: break every wait. A stuck rank ends when the store has gone with the others."""
         if self.probe.error is not None:
+            interrupting.abort_nccl_groups()  # so that the error's handlers can use the GPU
             return False
         if self.board.rank in verdict.stuck and self.board.link.down:
             ending.end_process(verdict, self.board, self.neighbours, started_at=self._started_at)
         wait = heartbeat.wait
         if wait is not None and wait.backend == "gloo":
             interrupting.close_gloo_group(wait)
-        elif (wait is not None or heartbeat.gave_up) and not self.has_interrupted and not self.asked_to_leave:
-            self.has_interrupted = True
+        elif (wait is not None or heartbeat.gave_up) and not self._has_interrupted and not self.asked_to_leave:
+            self._has_interrupted = True
             interrupting.raise_in_thread(self.probe.thread_id, verdict.report)
             interrupting.abort_nccl_groups()
         return True

@@ -36,7 +36,7 @@ def write_report(found: Diagnosis, trace_of: Callable[[int], str], *, final: boo
         lines.append("  The job's store is out of reach, so nothing is known of the other ranks.")
     if not final:
         limit = min(found.waits[rank].timeout for rank in found.waiting_long)
-        lines.append(f"  The job fails if the wait reaches the timeout of {limit:g} s.")
+        lines.append(f"  The job fails if the wait reaches the timeout of {limit:g} s, plus any extension.")
     return "\n".join(lines)
 
 

@@ -44,6 +44,17 @@ def test_a_fault_under_ddp_is_named_and_ends_the_job(tmp_path, culprit):
         assert not outcome.orphans
 
 
+def _with_variables(variables):
+    os.environ.update(variables)
+    plain_job("nccl", "sleep", 1, TIMEOUT)
+
+
+def test_the_report_comes_under_other_settings_of_torch(tmp_path):
+    names = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_DESYNC_DEBUG": "1"}
+    for outcome in start_all(tmp_path, _with_variables, [(2, {name: value}) for name, value in names.items()]):
+        assert "held up by rank 1." in outcome.failed_cleanly()
+
+
 def test_torch_finishes_its_flight_recorder_dump(tmp_path):
     job = Job(tmp_path, plain_job, 2, "nccl", "sleep", 1, TIMEOUT)
     job.finish().failed_cleanly()

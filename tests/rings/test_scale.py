@@ -1,10 +1,13 @@
 """Thousands of simulated ranks on a real TCPStore. `python -m benchmarks.rings_scale` gives the times."""
 
+import psutil
 import pytest
 import torch.distributed as dist
 
 from benchmarks.rings_scale import MeteredStore, agree_on_a_layout, diagnose_a_wait, run_meeting
+from rankwise.distributed import collectives
 from rankwise.distributed.check_in import EVERYONE, Meeting
+from tests.ranks import run_ranks
 
 
 @pytest.mark.parametrize("task", [agree_on_a_layout, diagnose_a_wait])
@@ -17,6 +20,19 @@ def test_store_traffic_grows_like_the_ranks(task):
 @pytest.mark.slow
 def test_a_diagnosis_of_8192_ranks_moves_under_20_mb():
     assert diagnose_a_wait(8192).bytes < 20e6
+
+
+def _sockets_of_a_gloo_twin(most_ranks):
+    collectives.MOST_RANKS_IN_A_FULL_MESH = most_ranks
+    before = psutil.Process().num_fds()
+    twin = collectives._open_gloo_twin(dist.group.WORLD)
+    assert collectives.gather_objects(dist.get_rank(), twin) == list(range(6))
+    return psutil.Process().num_fds() - before
+
+
+def test_the_gloo_group_of_a_large_nccl_job_connects_only_neighbours():
+    full_mesh, lazy = (run_ranks(_sockets_of_a_gloo_twin, 6, most_ranks) for most_ranks in (6, 5))
+    assert max(full_mesh) - max(lazy) == 3  # five peers, against two
 
 
 def _total(values):
