@@ -1,10 +1,12 @@
 """DataLoader workers, and what runs in them."""
 
+import gc
 import os
 import random
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -121,6 +123,17 @@ class Examples(list[Any]):
         self.shape = shape
         self.lengths = lengths
         self.limits: PlanOptions | None = None
+
+
+def ignore_inherited_objects() -> None:
+    """Keeps a forked worker's garbage collector from walking, and so copying, all of its parent's objects."""
+    if get_worker_info() is not None:
+        _freeze_once(os.getpid())
+
+
+@cache
+def _freeze_once(process: int) -> None:
+    gc.freeze()
 
 
 def seed_worker(*key: int) -> None:

@@ -197,6 +197,7 @@ def test_a_pass_left_early_after_a_whole_one_takes_nothing_from_the_next():
     check_epoch([taken])
 
 
+@pytest.mark.slow
 def test_hugging_face_streaming_and_webdataset(tmp_path):
     for shard in range(4):
         rows = [{"id": index, "length": length_of(index)} for index in range(shard * 50, shard * 50 + 50)]

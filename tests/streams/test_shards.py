@@ -107,16 +107,23 @@ def test_endless_shards_go_on_on_other_ranks_with_what_was_buffered():
         assert positions >= set(range(max(positions) - 32))
 
 
-def _uneven():
+def _uneven(size):
     lengths = np.random.default_rng(0).lognormal(4, 0.6, 9000).astype(int).tolist()
     starts = [0, 3000, 3050, 3100, 5500, 5600, 6000, 6010, 8000, 9000]
-    shards = Shards([lengths[start:stop] for start, stop in itertools.pairwise(starts)], iter)
-    loader = StreamBucketLoader(shards, length=int, max_tokens=2000, buffer_size=1500, collate_fn=list)
+    parts = [lengths[start:stop] for start, stop in itertools.pairwise(starts)]
+    loader = StreamBucketLoader(
+        Shards(parts, lambda part: zip(part, itertools.repeat(bytes(size)))),
+        length=lambda example: example[0],
+        max_tokens=2000,
+        buffer_size=1500,
+        collate_fn=lambda examples: [length for length, _ in examples],
+    )
     return [(0 if loader.filler else sum(batch), len(batch) * max(batch)) for batch in loader], sum(lengths)
 
 
-def test_uneven_shards_cost_little():
-    shares, (total, *_) = zip(*run_ranks(_uneven, 3), strict=True)
+@pytest.mark.parametrize("size", [0, pytest.param(20_000, marks=pytest.mark.slow)])
+def test_uneven_shards_cost_little(size):
+    shares, (total, *_) = zip(*run_ranks(_uneven, 3, size), strict=True)
     real, padded = np.array(shares).transpose(2, 0, 1)
     assert real.sum() == total
     assert 1 - total / (3 * padded.max(axis=0).sum()) < 0.08

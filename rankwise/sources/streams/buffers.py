@@ -44,6 +44,7 @@ class _Commit(NamedTuple):
 
     spans: list[list[Span]]
     stocks: list[Stock]  # in the buffer's order, which for shards is not that of staging
+    size: int  # in bytes, over all datasets
 
     def contents(self) -> list[Any]:
         return [[(span.taken, span.checksum, span.ends) for span in own] for own in self.spans]
@@ -136,7 +137,8 @@ class Buffers:
         self._items = [item for _, items in parts for item in items]
         self._portions = None
         self._stocks = [Stock.of(items, is_exhausted=False) for _, items in parts]
-        return _Commit([spans for spans, _ in parts], [] if self._options.is_common else self._stocks)
+        size = sum(item.size for item in self._items)
+        return _Commit([spans for spans, _ in parts], [] if self._options.is_common else self._stocks, size)
 
     def _read_again(self, supply: Supply, state: SupplyState, place: Place) -> tuple[list[Span], list[Item]]:
         """By the dataset's own state if that gives the same examples, else by reading forward."""
@@ -212,6 +214,7 @@ class Buffers:
             starts=bounds_of(sizes.sum(axis=1)),
             key=epoch << 32 | self.number,
             is_last=is_last,
+            size=sum(own.size for own in commits),
         )
         source_of = np.repeat(np.tile(np.arange(sizes.shape[1], dtype=np.int32), len(sizes)), sizes.ravel())
         items, self._items = self._items, []

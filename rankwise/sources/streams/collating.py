@@ -13,7 +13,7 @@ from rankwise.planning.arrays import Floats
 from rankwise.sources.base import Batches, ReadContext
 from rankwise.sources.collating import Collated, Collator
 from rankwise.sources.streams.contents import pack, unpack
-from rankwise.sources.workers import DatasetProxy, Examples, WorkerPool, seed_worker
+from rankwise.sources.workers import DatasetProxy, Examples, WorkerPool, ignore_inherited_objects, seed_worker
 from rankwise.state.position import StepInfo
 
 _MOST_SPARES_TRIED = 64
@@ -41,6 +41,7 @@ class _BatchMaker(DatasetProxy):
         super().__init__(dataset, _collator=collator)
 
     def __getitem__(self, job: _Job) -> Collated:
+        ignore_inherited_objects()
         seed_worker(*job.seed_key)
         examples = [unpack(example) for example in job.examples]
         if job.lengths is None:

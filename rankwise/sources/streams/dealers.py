@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -16,6 +17,11 @@ from rankwise.sources.streams.rounds import UNPLANNED, Dealing, Round
 
 # Ranks that may send each other examples do so where their buffers differ by more than this share of work.
 _MOST_IMBALANCE = 0.02
+# Shards do so always where examples are small enough to send cheaply, and few enough for each rank to plan them all.
+_SMALL_EXAMPLE_BYTES = 16_000
+_MOST_PLANNED_TOGETHER = 1_000_000
+
+Moving = Literal["never", "if needed", "if cheap"]
 
 
 class Dealer(ABC):
@@ -45,16 +51,16 @@ class BatchDealer(Dealer):
     Args:
         options: The budget and the order.
         context: The ranks and the seed.
-        may_move: Whether an example may go to another rank than the one that read it.
+        moving: When an example may go to another rank than the one that read it.
         always_apart: Whether even a single rank cuts its buffer as one of several would.
     """
 
-    def __init__(self, options: PlanOptions, context: ReadContext, *, may_move: bool, always_apart: bool = False):
+    def __init__(self, options: PlanOptions, context: ReadContext, *, moving: Moving, always_apart: bool = False):
         self.options = options
         self.context = context
         self.accumulation = context.accumulation
         self.is_padded = not options.packed
-        self._may_move = may_move
+        self._moving = moving
         self._always_apart = always_apart
 
     def costs(self, lengths: Floats) -> Floats:
@@ -75,8 +81,15 @@ class BatchDealer(Dealer):
         holders = len(round.starts) - 1
         if holders == 1:
             return True
-        if not self._may_move:
+        if self._moving == "never":
             return False
+        count = len(round.lengths)
+        if (
+            self._moving == "if cheap"
+            and round.size <= count * _SMALL_EXAMPLE_BYTES
+            and count <= _MOST_PLANNED_TOGETHER
+        ):
+            return True
         costs = np.where(left_out, 0, self.costs(round.lengths))
         totals = np.array([costs[round.part_of(holder)].sum() for holder in range(holders)])
         return round.is_last or totals.mean() < (1 - _MOST_IMBALANCE) * totals.max()

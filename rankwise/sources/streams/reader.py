@@ -16,7 +16,7 @@ from rankwise.sources.streams.contents import pack
 from rankwise.sources.streams.cursors import Item, LaneSpec
 from rankwise.sources.streams.datasets import Opened, Stream
 from rankwise.sources.streams.measuring import Measuring
-from rankwise.sources.workers import DatasetProxy, seed_random_streams
+from rankwise.sources.workers import DatasetProxy, ignore_inherited_objects, seed_random_streams
 from rankwise.state.position import BadExample
 from rankwise.state.randomness import random_state, set_random_state
 
@@ -56,6 +56,7 @@ class ChunkServer(DatasetProxy):
         self._readers.clear()
 
     def __getitem__(self, request: ChunkRequest | None) -> Chunk | None:
+        ignore_inherited_objects()
         if request is None:
             return None
         readers: dict[int, _LaneReader] = self._readers

@@ -22,6 +22,7 @@ class Round:
     starts: Ints  # where each rank's buffer begins, and where the last ends
     key: int  # stands for the epoch in the planner's seeds
     is_last: bool
+    size: int = 0  # of all the examples, in bytes
 
     def left_out(self, skipped: Bools | None) -> Bools:
         """The items that must not be planned."""

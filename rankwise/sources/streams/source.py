@@ -12,7 +12,7 @@ from rankwise.sources.streams import libraries
 from rankwise.sources.streams.base import BufferedSource
 from rankwise.sources.streams.blend import Blend
 from rankwise.sources.streams.datasets import IndexedStream, ShardStream, Stream
-from rankwise.sources.streams.dealers import BatchDealer, Dealer
+from rankwise.sources.streams.dealers import BatchDealer, Dealer, Moving
 from rankwise.sources.streams.exchange import Exchange
 from rankwise.sources.streams.layout import Layout, check_sharded
 from rankwise.sources.streams.measuring import Measuring
@@ -59,12 +59,13 @@ class StreamSource(BufferedSource):
 
     def dealer(self, context: ReadContext, *, is_released: bool = False) -> Dealer:
         options, layout = self.options, self.layout
+        moving: Moving = "if cheap" if layout.has_shards and not layout.sharded else "if needed"
         if options.step_tokens is not None or context.kept is not None:
-            return StepDealer(options, context, is_common=layout.has_common_data)
+            return StepDealer(options, context, is_common=layout.has_common_data, moving=moving)
         if not is_released:
-            return BatchDealer(options, context, may_move=layout.has_shards or layout.is_mix)
+            return BatchDealer(options, context, moving=moving if layout.has_shards or layout.is_mix else "never")
         options = replace(options, order="synced") if options.order == "stratified" else options
-        return BatchDealer(options, context, may_move=False, always_apart=not layout.has_common_data)
+        return BatchDealer(options, context, moving="never", always_apart=not layout.has_common_data)
 
     def selection(self, dealer: Dealer, context: ReadContext, exchange: Exchange, place: Place) -> Selection:
         if self._shares is not None:

@@ -18,7 +18,7 @@ from rankwise.planning.lengths import show
 from rankwise.planning.seeds import dealing_stream
 from rankwise.planning.splitting import batch_costs, fewest_batches, split_steps
 from rankwise.sources.base import ReadContext
-from rankwise.sources.streams.dealers import BatchDealer, cells_of, fewest_rows, plan_for
+from rankwise.sources.streams.dealers import BatchDealer, Moving, cells_of, fewest_rows, plan_for
 from rankwise.sources.streams.exchange import Exchange
 from rankwise.sources.streams.rounds import UNPLANNED, Dealing, Round
 
@@ -38,8 +38,8 @@ class StepDealer(BatchDealer):
 
     keeps_steps_whole = True
 
-    def __init__(self, options: PlanOptions, context: ReadContext, *, is_common: bool) -> None:
-        super().__init__(replace(options, step_tokens=None), context, may_move=True)
+    def __init__(self, options: PlanOptions, context: ReadContext, *, is_common: bool, moving: Moving) -> None:
+        super().__init__(replace(options, step_tokens=None), context, moving=moving)
         kept = None if options.step_tokens is not None else context.kept
         replicas = context.replicas
         self._is_common = is_common
