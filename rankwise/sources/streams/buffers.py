@@ -146,8 +146,8 @@ class Buffers:
         if any(span.start.state is not None and not span.start.ended for span in saved):
             try:
                 return self._read_spans(supply, state, place, is_last_try=False)
-            except NotRepeatedError:
-                pass
+            except (NotRepeatedError, StreamError):
+                pass  # some datasets fail on their own state; a fault in the data will show again
             # The dataset must be put back to where it was before the state was loaded.
             saved = [
                 replace(
