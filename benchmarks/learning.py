@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import learning_samplers as samplers
 from benchmarks.learning_runs import Curve, Results, curve, data_and_model, measure_quadratic_length, seconds_per_token
-from benchmarks.learning_samplers import Sampler
+from benchmarks.learning_samplers import Sampler, examples_in
 from benchmarks.learning_tasks import Task, classifier_task, language_tasks
 from benchmarks.tables import heading, row
 from rankwise.planning.measures import skew_of_steps
@@ -36,7 +36,8 @@ class Comparison:
         """For each seed, with the loss taken to fall in a straight line against the logarithm of the data."""
         random_loss = self.final(RANDOM, "loss")
         gain = random_loss.mean() - np.mean([run[-1]["loss"] for run in self.longer_random])
-        return _LONGER ** ((self.final(name, "loss") - random_loss) / gain) - 1
+        trained = self.final(name, "tokens") / self.final(RANDOM, "tokens")  # a sampler may leave examples out
+        return trained * _LONGER ** ((self.final(name, "loss") - random_loss) / gain) - 1
 
 
 def _samplers_for(task: Task, results: Results) -> dict[str, Sampler]:
@@ -46,7 +47,7 @@ def _samplers_for(task: Task, results: Results) -> dict[str, Sampler]:
     quadratic_length = results.get(["quadratic_length", *setting], partial(measure_quadratic_length, task))
     tune_lhotse = partial(samplers.best_lhotse_settings, lengths, steps, quadratic_length)
     synced = results.get(["Lhotse, synced", *setting], partial(tune_lhotse, sync=True))
-    independent = results.get(["Lhotse, independent", *setting], partial(tune_lhotse, sync=False))
+    independent = results.get(["Lhotse, independent buckets", *setting], partial(tune_lhotse, sync=False))
     ours = samplers.ours(lengths, steps)
     mean_batch_size = len(lengths) / steps / samplers.RANKS
     return {
@@ -90,7 +91,7 @@ def _time_samplers(comparison: Comparison, *, every: int) -> dict[str, float]:
 
 
 def _skew(task: Task, sampler: Sampler) -> float:
-    steps = [[index for rank in step for batch in rank for index in batch] for step in sampler.steps(SEEDS[0], 0)]
+    steps = [examples_in([step]) for step in sampler.steps(SEEDS[0], 0)]
     step_numbers = np.repeat(np.arange(len(steps)), [len(step) for step in steps])
     return skew_of_steps(task.lengths[np.concatenate(steps)].astype(float), step_numbers)
 
@@ -107,12 +108,12 @@ def _speedups(seconds: dict[str, float], name: str) -> list[str]:
 
 def _print_settings(comparison: Comparison) -> None:
     task = comparison.task
-    tokens = task.lengths.sum()
     heading(f"{task.name}: settings for {len(task.train):,} texts", "Sampler", "Tokens a step", "Skew", "Settings")
     for name, sampler in comparison.samplers.items():
         settings = ", ".join(f"{option}={value}" for option, value in sampler.settings.items())
-        steps = len(sampler.steps(SEEDS[0], 0))
-        row(name, f"{tokens / steps:,.0f}", f"{_skew(task, sampler):.2f}", f"`{settings}`")
+        steps = sampler.steps(SEEDS[0], 0)
+        tokens = task.lengths[examples_in(steps)].sum()
+        row(name, f"{tokens / len(steps):,.0f}", f"{_skew(task, sampler):.2f}", f"`{settings}`")
 
 
 def _print_language(comparison: Comparison, rates: dict[str, float]) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.learning_samplers import RANKS, Sampler, Step, our_loaders
+from benchmarks.learning_samplers import RANKS, Sampler, Step, examples_in, our_loaders
 from benchmarks.learning_tasks import Task, collate, count_examples
 from rankwise import TokenMeanLoss, find_quadratic_length
 
@@ -96,12 +96,11 @@ def _train(task: Task, seed: int, steps: int, gradients: Callable[[nn.Module], I
 def _peer_gradients(task: Task, steps: list[Step], model: nn.Module) -> Iterator[list[int]]:
     """A step's summed loss over its own count on all ranks, as in the Trainer of transformers."""
     for step in steps:
-        indices = [batch for rank in step for batch in rank]
-        batches = [task.batch(batch) for batch in indices]
+        batches = [task.batch(batch) for rank in step for batch in rank]
         divisor = sum(map(task.count, batches))
         for batch in batches:
             (model(batch) * task.count(batch) / divisor).backward()
-        yield [index for batch in indices for index in batch]
+        yield examples_in([step])
 
 
 def _our_gradients(task: Task, sampler: Sampler, seed: int, epochs: int, model: nn.Module) -> Iterator[list[int]]:
@@ -146,8 +145,7 @@ def seconds_per_token(task: Task, steps_by_name: dict[str, list[Step]]) -> dict[
     rates = {}
     for name, steps in steps_by_name.items():
         seconds = sum(max(map(rank_seconds, step)) + optimizer_seconds for step in steps)
-        tokens = sum(task.lengths[batch].sum() for step in steps for rank in step for batch in rank)
-        rates[name] = seconds / tokens
+        rates[name] = seconds / task.lengths[examples_in(steps)].sum()
     return rates
 
 

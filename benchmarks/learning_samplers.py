@@ -13,7 +13,7 @@ from rankwise import BucketLoader
 
 RANKS = 8
 _LHOTSE_BUCKETS = (10, 30, 50, 100)
-_BUDGET_TRIALS = 6
+_BUDGET_TRIALS = 8
 
 Step = list[list[list[int]]]  # for each rank, the batches that it accumulates
 Weighting = Literal["step's count", "TokenMeanLoss"]
@@ -32,6 +32,10 @@ def costs(lengths: np.ndarray, quadratic_length: float | None) -> np.ndarray:
     return lengths + lengths**2 / (quadratic_length or np.inf)
 
 
+def examples_in(steps: list[Step]) -> list[int]:
+    return [index for step in steps for rank in step for batch in rank for index in batch]
+
+
 def _steps_of(shares: peers.Shares) -> list[Step]:
     return [[[batch] for batch in row] for row in zip(*shares, strict=True)]
 
@@ -39,14 +43,17 @@ def _steps_of(shares: peers.Shares) -> list[Step]:
 def _budget_for(steps: int, steps_at: Callable[[float], int], example_costs: np.ndarray) -> int:
     """The budget under which an epoch comes closest to this many steps."""
     budget = example_costs.sum() / steps / RANKS
-    misses = {}
+    too_small, too_large, misses = 0, np.inf, {}
     for _ in range(_BUDGET_TRIALS):
         budget = int(max(budget, example_costs.max() + 1))
         found = steps_at(budget)
         misses[budget] = abs(found - steps)
         if found == steps:
             break
-        budget *= found / steps
+        too_small, too_large = (budget, too_large) if found > steps else (too_small, budget)
+        # The count jumps where one more of the longest examples fits, so scaling alone could swing for ever.
+        is_bracketed = too_small > 0 and too_large < np.inf
+        budget = (too_small + too_large) / 2 if is_bracketed else budget * found / steps
     return min(misses, key=misses.get)
 
 
@@ -113,9 +120,16 @@ def best_lhotse_settings(
         def epoch_at(budget: float, settings: dict[str, Any] = settings) -> list[Step]:
             return _lhotse_steps(lengths, {**settings, "max_duration": budget}, 0, 0)
 
-        budget = _budget_for(steps, lambda budget: len(epoch_at(budget)), costs(lengths, quadratic))
-        paid = sum(max(len(batch) * example_costs[batch].max() for (batch,) in step) for step in epoch_at(budget))
-        candidates.append((paid, {**settings, "max_duration": budget}))
+        def steps_for_all_tokens(budget: float) -> int:
+            # With independent buckets, Lhotse ends an epoch before some buckets' last partial batches.
+            epoch = epoch_at(budget)
+            return round(len(epoch) * lengths.sum() / lengths[examples_in(epoch)].sum())
+
+        budget = _budget_for(steps, steps_for_all_tokens, costs(lengths, quadratic))
+        epoch = epoch_at(budget)
+        paid = sum(max(len(batch) * example_costs[batch].max() for (batch,) in step) for step in epoch)
+        paid_a_token = paid / lengths[examples_in(epoch)].sum()
+        candidates.append((paid_a_token, {**settings, "max_duration": budget}))
     return min(candidates, key=lambda candidate: candidate[0])[1]
 
 
