@@ -66,9 +66,9 @@ class Preemption:
         self._is_stopping = True
         self._save()
         if world_size() == 1:
-            self._after_saving()
+            self._after_saving([])
         else:
-            check_in("Preemption.check", None, lambda _: {EVERYONE: self._after_saving()})  # once all have saved
+            check_in("Preemption.check", None, self._after_saving)
         self._release()
         raise SystemExit(0)
 
@@ -88,8 +88,8 @@ class Preemption:
         else:
             self._release()  # the error must get to be seen
 
-    def _after_saving(self) -> None:
-        """Runs on rank 0."""
+    def _after_saving(self, _check_ins: list[object]) -> dict[str, None]:
+        """Runs on rank 0, once all ranks have saved. The others wait for its answer."""
         number, job = self._stop_step.agreed_signal, slurm.job_id()
         assert number is not None
         sentences = [f"rankwise: the job received {signal.Signals(number).name}, saved a checkpoint and stops."]
@@ -97,6 +97,7 @@ class Preemption:
         if job and self._requeue and not (number == signal.SIGTERM and slurm.is_being_ended(job)):
             sentences.append(slurm.requeue(job))
         print(*sentences, file=sys.stderr, flush=True)
+        return {EVERYONE: None}
 
     def _release(self) -> None:
         if self._is_closed or os.getpid() != self._pid:

@@ -162,6 +162,8 @@ class Monitor(threading.Thread):
     def _leave(self) -> None:
         board = self.board
         board.post(self.probe.heartbeat(self._now, self.neighbours, left=True), "", self._now)
+        if self.verdict is None and board.verdict is not None and board.verdict.speaker == board.rank:
+            ending.say(board.verdict.report)  # it came as this rank was leaving
         board.count("out")
         if board.rank == 0 and (board.link.hosted_by_rank_zero or self.stragglers.is_waiting):
             # The others must know that the store is about to go, or torch logs its loss as an error.
