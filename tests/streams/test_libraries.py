@@ -263,5 +263,6 @@ def _overlaps():
     return run(Pictures(split=True), sharded=True) + run(Pictures(split=False), sharded=False)
 
 
+@pytest.mark.slow
 def test_contents_show_who_reads_the_same_examples():
     assert ids_in(itertools.chain(*run_ranks(_overlaps, 2))) == sorted([*range(120)] * 2)

@@ -23,6 +23,7 @@ SOURCES = {
     "uneven shards, with state": lambda: Stateful(counts=[150, 0, 50]),
     "indexed": lambda: Sequences(LENGTHS),
 }
+QUICK = ("common", "uneven shards, with state")
 OPTIONS = [{}, {"order": "per_rank"}, {"order": "fixed", "packed": True, "collate_fn": ids_only}, {"num_workers": 2}]
 
 
@@ -51,7 +52,9 @@ def _whole_and_broken(name):
     return found, [thread for thread in dist.distributed_c10d._world.pg_map if thread is not dist.group.WORLD]
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in SOURCES]
+)
 def test_each_example_once_in_equal_steps_with_and_without_resume(name):
     ranks, open_groups = zip(*run_ranks(_whole_and_broken, 3, name), strict=True)
     assert open_groups == ([], [], [])

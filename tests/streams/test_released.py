@@ -28,7 +28,7 @@ def _resume(name):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in IN_FRAMEWORKS else pytest.param(name, marks=pytest.mark.slow) for name in LOADERS]
+    "name", [name if name == IN_FRAMEWORKS[0] else pytest.param(name, marks=pytest.mark.slow) for name in LOADERS]
 )
 def test_a_plain_loop_goes_on_with_the_same_batches(name):
     for found, expected in zip(run_ranks(_resume, 2, name), FIXTURE["following"], strict=True):

@@ -73,6 +73,10 @@ def _own_steps(kind, options):
     return optimizer_steps(loader)
 
 
+def two_sides(index):
+    return LENGTHS[index] // 2, 1 + index % 9
+
+
 def skew(steps):
     return skew_of_steps(LENGTHS[np.concatenate(steps)], np.repeat(np.arange(len(steps)), list(map(len, steps))))
 
@@ -92,7 +96,8 @@ def test_steps_of_a_common_stream_span_all_lengths():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"packed": True}, {"length": lambda index: (LENGTHS[index] // 2, 1 + index % 9)}]
+    "options",
+    [{}, *(pytest.param(other, marks=pytest.mark.slow) for other in ({"packed": True}, {"length": two_sides}))],
 )
 def test_a_common_streams_steps_depend_on_neither_ranks_nor_max_tokens(options):
     def run(ranks, max_tokens, count=None, state=None):

@@ -163,20 +163,19 @@ class BufferedSource(Source):
     def _pass_at(self, position: Position, context: ReadContext, exchange: Exchange) -> StreamPass:
         """The pass that was left at this position if there is one, as that needs nothing read again."""
         paused, progress = self._kept.paused, position.progress
-        if paused is not None and progress is not None and _reads_alike(paused.context, context):
-            self._kept.paused = None
-            selection = paused.buffers.selection
-            if isinstance(selection, Blend):
-                self.update_shares(selection, context, exchange)
-            if paused.can_go_on_from(progress, position.batches):
-                return paused
-            if progress is paused.following and isinstance(selection, Blend):
-                paused.close()
-                epoch = position.shuffle_epoch
-                return StreamPass(paused.buffers, self.dealer(context), context, epoch=epoch, saved=None, batches=0)
-            self._kept.paused = paused
-        self._end_paused()
-        return self._opened_pass(position, context, exchange)
+        is_at_hand = paused is not None and _reads_alike(paused.context, context) and paused.has_place(position)
+        if progress is None or not all(answer.value for answer in exchange.gather_all(lambda: is_at_hand)):
+            self._end_paused()
+            return self._opened_pass(position, context, exchange)
+        assert paused is not None
+        self._kept.paused = None
+        if isinstance(paused.buffers.selection, Blend):
+            self.update_shares(paused.buffers.selection, context, exchange)
+        if progress is not paused.following:
+            return paused
+        paused.close()  # a mix's sources go on into its next epoch
+        epoch = position.shuffle_epoch
+        return StreamPass(paused.buffers, self.dealer(context), context, epoch=epoch, saved=None, batches=0)
 
     def update_shares(self, blend: Blend, context: ReadContext, exchange: Exchange) -> None:
         """Takes up weights that the user has assigned since the blend was made."""

@@ -25,6 +25,7 @@ class Planned(NamedTuple):
     step: StepInfo
     examples: list[Any]  # which may be packed
     lengths: Floats | None  # None where `examples` holds one ready list of them
+    size: int  # in bytes
 
 
 class _Job(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,10 @@ from rankwise.sources.streams.exchange import Exchange
 from rankwise.sources.streams.holdings import Holdings
 from rankwise.sources.streams.rounds import RoundSchedule
 from rankwise.sources.streams.saved import Place, StreamProgress
-from rankwise.state.position import BadExample, Progress, StepInfo
+from rankwise.state.position import BadExample, Position, Progress, StepInfo
 
 _READ_AHEAD_BY_LOOP = 8  # the most batches that a framework or a wrapper is expected to hold untrained
+_MOST_RECENT_BYTES = 100_000_000
 
 
 class StreamPass:
@@ -54,7 +55,6 @@ class StreamPass:
         self.buffers = buffers
         self.context = context
         self.unit: str | None = None
-        self.is_finished = False
         self.following: Place | None = None
         self._dealer = dealer
         self._epoch = epoch
@@ -69,20 +69,26 @@ class StreamPass:
         )
         self._upcoming = self._with_last_marked(self._batches(saved, batches))
 
-    def can_go_on_from(self, progress: Progress | None, batches: int) -> bool:
-        """Whether the batches after this place are at hand, and in step with an epoch that has had `batches`."""
+    def has_place(self, position: Position) -> bool:
+        """Whether it can go on from this position with nothing read again."""
+        progress = position.progress
+        if progress is self.following:
+            return progress is not None and isinstance(self.buffers.selection, Blend)
         if not any(planned.step.progress is progress for planned in self._recent):
             return False
         assert isinstance(progress, StreamProgress)
-        return self._is_in_step(progress.row, batches)
+        return self._is_in_step(progress.row, position.batches)
 
     def batches_after(self, progress: Progress | None) -> Iterator[Planned]:
-        recent = list(self._recent)
-        first = next((at + 1 for at, planned in enumerate(recent) if planned.step.progress is progress), len(recent))
-        for planned in recent[first:]:
-            yield planned._replace(step=replace(planned.step))
+        recent = deque(dropwhile(lambda planned: planned.step.progress is not progress, self._recent))
+        while len(recent) > 1:
+            recent.popleft()
+            yield recent[0]._replace(step=replace(recent[0].step))
+        recent.clear()
         while (upcoming := next(self._upcoming, None)) is not None:
             self._recent.append(upcoming)
+            while len(self._recent) > 2 and sum(planned.size for planned in self._recent) > _MOST_RECENT_BYTES:
+                self._recent.popleft()
             yield upcoming._replace(step=replace(upcoming.step))  # the loader writes into its copy
 
     def spares(self) -> Iterator[Planned]:
@@ -105,7 +111,6 @@ class StreamPass:
             yield held
             held = upcoming
         self.following = self.buffers.following(self.exchange)
-        self.is_finished = True
         if held is not None:
             assert isinstance(held.step.progress, StreamProgress)
             progress = replace(held.step.progress, ends_epoch=True, following=self.following)
@@ -190,7 +195,7 @@ class StreamPass:
             indices = [item.key if sources is None else (self._names[source], item.key) for item, source in own]
             lengths = np.array([item.length for item in items])
         step = replace(step, indices=indices, rows=len(indices), sources=sources)
-        return Planned(step, [item.example for item in items], lengths)
+        return Planned(step, [item.example for item in items], lengths, size=sum(item.size for item in items))
 
     def _source_amounts(self, buffer: Buffer, schedule: RoundSchedule) -> np.ndarray | None:
         """For a mix, how much of each source each row holds."""
