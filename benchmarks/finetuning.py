@@ -4,6 +4,7 @@ import copy
 import random
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -124,14 +125,15 @@ def generate(model: torch.nn.Module, pad: int, prompts: list[list[int]]) -> None
         batches = (collator(rows[start : start + size]) for start in range(0, len(rows), size))
         return [tokens for batch in batches for tokens in continuation(batch)]
 
-    def by_length() -> list[list[int]]:
-        loader = BucketLoader(rows, lengths, max_tokens=BUDGET, collate_fn=collator)
+    def by_length(budget: int) -> list[list[int]]:
+        loader = BucketLoader(rows, lengths, max_tokens=budget, oversize="alone", collate_fn=collator)
         return predict(prepare_loader(Accelerator(cpu=True), loader), continuation)
 
     title = f"{NEW_TOKENS} new tokens for each of {len(rows)} prompts, in at most {BUDGET:,} tokens of memory"
     heading(title, "Batches", "Prompts/s", "To file order", "Same outputs")
     first = None
-    for name, way in {"file order": in_file_order, "bucketed": by_length}.items():
+    ours = {f"bucketed, max_tokens={budget}": partial(by_length, budget) for budget in (BUDGET, 2048)}
+    for name, way in {"file order": in_file_order, **ours}.items():
         start = time.perf_counter()
         outputs = way()
         rate = len(rows) / (time.perf_counter() - start)
