@@ -110,7 +110,7 @@ class Recogniser(L.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=5e-3)
 
 
-def train(folder: Path, *, ranks: int, steps: int) -> None:
+def train(folder: Path, *, ranks: int, steps: int, stop_at: int | None) -> None:
     """Trains up to `steps` optimizer steps in all, from the folder's checkpoint if it has one."""
     L.seed_everything(0)
     languages = {name: Shards(sorted(folder.glob(f"train-{name}-*.tar")), read) for name in LANGUAGES}
@@ -120,7 +120,7 @@ def train(folder: Path, *, ranks: int, steps: int) -> None:
         accelerator="cpu",
         devices=ranks,
         strategy="ddp_rings",
-        max_steps=steps,
+        max_steps=stop_at or steps,
         callbacks=[Bucketing(), GlobalProgressBar(unit="frames and words"), TokenMeanLoss(count=count_words)],
         logger=False,
         enable_checkpointing=False,
@@ -128,25 +128,29 @@ def train(folder: Path, *, ranks: int, steps: int) -> None:
     checkpoint, model = folder / "last.ckpt", Recogniser()
     trainer.fit(model, loader_for(mix), ckpt_path=checkpoint if checkpoint.exists() else None)
     trainer.save_checkpoint(checkpoint)
+    if stop_at:
+        trainer.print(f"Stopped after {stop_at} of {steps} steps, on {ranks} ranks.")
+        return
     trainer.validate(model, loader_for(validation), verbose=False)
-    trainer.print(f"After {steps} steps, on {ranks} rank(s). Word error rate: {trainer.callback_metrics['wer']:.1%}")
+    trainer.print(f"Word error rate: {trainer.callback_metrics['wer']:.1%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--per-shard", type=int, default=200)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--folder", type=Path, help="run one job on the shards in this folder")
     parser.add_argument("--ranks", type=int, default=2, help="of that job")
+    parser.add_argument("--stop-at", type=int, help="the step at which that job stops")
     options = parser.parse_args()
     if options.folder:
-        train(options.folder, ranks=options.ranks, steps=options.steps)
+        train(options.folder, ranks=options.ranks, steps=options.steps, stop_at=options.stop_at)
         return
     with tempfile.TemporaryDirectory() as folder:
         write_shards(Path(folder), options.per_shard)
-        for ranks, steps in ((2, options.steps // 5), (1, options.steps)):
-            job = ["--folder", folder, "--ranks", str(ranks), "--steps", str(steps)]
-            subprocess.run([sys.executable, __file__, *job], check=True)
+        job = [sys.executable, __file__, "--folder", folder, "--steps", str(options.steps)]
+        subprocess.run([*job, "--ranks", "2", "--stop-at", str(options.steps // 2)], check=True)
+        subprocess.run([*job, "--ranks", "1"], check=True)
 
 
 if __name__ == "__main__":

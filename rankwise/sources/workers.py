@@ -175,7 +175,7 @@ def read_examples(dataset: Any, indices: list[int]) -> list[Any]:
 
 
 def _read_from_sources(mix: Mix, indices: list[int]) -> list[Any]:
-    examples = {}
+    examples: dict[int, Any] = {}
     for name, span in mix.spans.items():
         source = mix.sources[name]
         own = [index - span.start for index in indices if span.start <= index < span.stop]

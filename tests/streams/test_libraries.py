@@ -260,6 +260,9 @@ def _overlaps():
     ]:
         with pytest.raises(StreamError, match=message):
             run(dataset, **options)
+    for workers in (0, 2):  # examples that are much alike
+        with pytest.raises(StreamError, match="read the same"):
+            take(shard_loader(iter([1, 2, 3, 5, 8] * 2000), sharded=True, buffer_size=5000, num_workers=workers))
     return run(Pictures(split=True), sharded=True) + run(Pictures(split=False), sharded=False)
 
 

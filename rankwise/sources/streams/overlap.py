@@ -21,19 +21,19 @@ class Sample(NamedTuple):
     """A lane's smallest fingerprints. Lanes that share an example have it in both samples or in neither."""
 
     smallest: Ints = np.zeros(0, dtype=np.int64)
-    order: int = 0  # stands for all of the lane's examples, in order
+    first: tuple[int, ...] = ()  # the fingerprints of its first examples, in order
 
     def plus(self, items: Sequence[Item]) -> "Sample":
         fingerprints = [item.fingerprint for item in items if item.examples]
         smallest = np.sort(np.append(self.smallest, np.array(fingerprints, dtype=np.int64)))[:_SAMPLE]
-        return Sample(smallest, hash((self.order, *fingerprints)))
+        return Sample(smallest, (*self.first, *fingerprints[:_SAMPLE])[:_SAMPLE])
 
 
 def check_own_parts(samples: Sequence[Sequence[Sample]], label: str) -> None:
     """Raises if two lanes hold mostly the same examples. `samples[rank][worker]` is one lane's."""
     lanes = [(rank, worker) for rank, own in enumerate(samples) for worker in range(len(own))]
     flat = [sample for own in samples for sample in own]
-    pair = _overlapping(flat) or _ranks_in_lockstep(flat, lanes)
+    pair = _overlapping(flat) or _in_lockstep(flat)
     if pair is None:
         return
     (first_rank, first_worker), (rank, worker) = lanes[pair[0]], lanes[pair[1]]
@@ -67,12 +67,13 @@ def _covered_up_to(sample: Sample) -> int:
     return int(sample.smallest[-1]) if len(sample.smallest) == _SAMPLE else FINGERPRINTS
 
 
-def _ranks_in_lockstep(samples: list[Sample], lanes: list[tuple[int, int]]) -> tuple[int, int] | None:
-    """Even examples that are much alike do not come in one order on two ranks by chance."""
-    first_with: dict[tuple[int, int], int] = {}
-    for lane, (sample, (_, worker)) in enumerate(zip(samples, lanes, strict=True)):
-        if len(np.unique(sample.smallest)) >= _LEAST_FOR_ALL:
-            other = first_with.setdefault((worker, sample.order), lane)
-            if other != lane:
-                return other, lane
+def _in_lockstep(samples: list[Sample]) -> tuple[int, int] | None:
+    """Even examples that are much alike do not come in one order in two lanes by chance."""
+    first_with: dict[tuple[int, ...], int] = {}
+    for lane, sample in enumerate(samples):
+        other = first_with.setdefault(sample.first[:_LEAST_FOR_PART], lane)
+        count = min(len(sample.first), len(samples[other].first))
+        is_telling = len(set(sample.first[:count])) >= _LEAST_FOR_ALL
+        if other != lane and is_telling and sample.first[:count] == samples[other].first[:count]:
+            return other, lane
     return None
