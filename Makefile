@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 PYTHON ?= python3
 NCCL_VENV ?= .venv-nccl
 
-.PHONY: demo test test-slow test-nccl test-gpu soak lint bench
+.PHONY: demo test test-slow test-deepspeed test-nccl test-gpu soak lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/rankwise demo $(ARGS)
@@ -13,6 +13,9 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.slow
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-deepspeed: $(VENV)/.test $(VENV)/.deepspeed
+	PYTHONPATH=$(abspath $(VENV))/deepspeed $(BIN)/pytest -m slow -k deepspeed -rs $(ARGS)
 
 test-nccl: $(NCCL_VENV)/.installed
 	tests/nccl/stand_in/run $(NCCL_VENV)/bin/python -m pytest -m gpu tests/nccl tests/rings $(ARGS)
@@ -38,6 +41,13 @@ bench: $(VENV)/.bench
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==2.13.0
+	touch $@
+
+# In a folder of its own, because the frameworks import DeepSpeed wherever they find it.
+$(VENV)/.deepspeed: $(VENV)/.test
+	$(BIN)/pip install -q wheel pydantic
+	DS_BUILD_OPS=0 $(BIN)/pip install -q --upgrade --no-deps --no-build-isolation --target $(VENV)/deepspeed \
+		deepspeed==0.20.4 einops hjson msgpack ninja py-cpuinfo
 	touch $@
 
 # The CUDA build of torch, 5.5 GB with its libraries.

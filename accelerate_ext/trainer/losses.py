@@ -13,7 +13,7 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from rankwise.loading.loader import Loader
 from rankwise.state.position import StepInfo
-from rankwise.training.counts import Count, Counter, Number, is_causal_language_model
+from rankwise.training.counts import Count, Counter, Number, shifts_labels
 from rankwise.training.weights import LossWeights
 
 
@@ -84,9 +84,7 @@ class TrainerCount:
             model = bare_model(self._trainer)
             is_ctc = any(parent.__name__.endswith("ForCTC") for parent in type(model).__mro__)
             reduction = getattr(model.config, "ctc_loss_reduction", "mean") if is_ctc else None
-            # The decoder half of a model such as BART takes labels that are shifted already.
-            is_decoder_half = hasattr(getattr(model, "config", None), "decoder_layers")
-            shifts = is_causal_language_model(model) and not (is_ctc or is_decoder_half)
+            shifts = shifts_labels(model) and not is_ctc
             self._model_kind = identity, shifts, reduction
         return self._model_kind[1:]
 

@@ -1,1 +1,1 @@
-"""Sampler, loaders, resume position and loss weights."""
+"""The sampler, the loader and its public forms, and the collators."""

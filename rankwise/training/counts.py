@@ -68,7 +68,7 @@ class Counter:
 
 def _see_call(counter: weakref.ref[Counter], module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
     watcher = counter()
-    if watcher is not None and kwargs.get("labels") is not None and is_causal_language_model(module):
+    if watcher is not None and kwargs.get("labels") is not None and shifts_labels(module):
         watcher.shifts_labels = True
 
 
@@ -79,6 +79,14 @@ def is_causal_language_model(module: torch.nn.Module) -> bool:
     model: Any = module
     # Speech models with a CTC head and encoder-decoder models get labels that need no shift.
     return bool(model.can_generate()) and not getattr(model.config, "is_encoder_decoder", False)
+
+
+def shifts_labels(module: torch.nn.Module) -> bool:
+    """Whether this model of transformers predicts no label for a row's first place."""
+    if not is_causal_language_model(module):
+        return False
+    # The decoder half of a model such as BART takes labels that are shifted already.
+    return not hasattr(module.config, "decoder_layers")
 
 
 def _labels_of(batch: Any) -> tuple[torch.Tensor, bool]:
