@@ -53,7 +53,7 @@ $(VENV)/.deepspeed: $(VENV)/.test
 # The CUDA build of torch, 5.5 GB with its libraries.
 $(NCCL_VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(NCCL_VENV)
-	$(NCCL_VENV)/bin/pip install -q torch==2.14.1 -e ".[lightning,accelerate]" hypothesis pytest pytest-timeout
+	$(NCCL_VENV)/bin/pip install -q --no-compile torch==2.14.1 -e ".[lightning,accelerate]" hypothesis pytest pytest-timeout
 	touch $@
 
 $(VENV)/.demo: setup.cfg $(VENV)/.torch

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import accelerate_ext
 import rankwise
-from lightning_ext import Bucketing, GlobalProgressBar, RankWatchdog, RingDDPStrategy, TokenMeanLoss
+from lightning_ext import Bucketing, GlobalProgressBar, RankWatchdog, RingDDPStrategy, SaveOnPreemption, TokenMeanLoss
 from rankwise import BucketLoader, PadCollator, Ring, Watchdog, failure_mode, open_rings
 from rankwise.distributed import internals
 from rankwise.distributed.collectives import gather_objects
@@ -80,7 +80,7 @@ class Module(L.LightningModule):
         return batch["id"]
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)  # FSDP cannot resume an optimizer with no state
 
 
 def trainer_for(strategy, callbacks=(), **options):
@@ -141,18 +141,18 @@ def test_both_failure_modes_under_lightning(tmp_path):
     assert "held up by rank 1." in (raising.folder / "caught").read_text()
 
 
-def _preempted():
+def _preempted(strategy):
     module = Module(lambda: dist.get_rank() == 1 and signal.raise_signal(signal.SIGTERM))
-    trainer = trainer_for("ddp_rings")
     with pytest.raises(SystemExit):
-        trainer.fit(module, loader_for())
+        trainer_for(strategy, [SaveOnPreemption()]).fit(module, loader_for())
     resumed = Module()
-    trainer_for("ddp_rings", max_epochs=1).fit(resumed, loader_for(), ckpt_path="hpc")
+    trainer_for(strategy, max_epochs=1).fit(resumed, loader_for(), ckpt_path="hpc")
     return module.seen + resumed.seen
 
 
-def test_preemption_saves_and_resumes():
-    first, second = run_ranks(_preempted, 2, init=False, nodes=2)
+@pytest.mark.parametrize("strategy", ["ddp_rings", "fsdp"])
+def test_preemption_saves_and_resumes(strategy):
+    first, second = run_ranks(_preempted, 2, strategy, init=False, nodes=2)
     assert sorted(first + second) == list(range(len(LENGTHS)))
 
 

@@ -13,6 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from accelerate.utils import ProjectConfiguration
+from lightning import Trainer
 from torch.utils.data import DataLoader
 
 import accelerate_ext
@@ -21,7 +23,7 @@ from rankwise import Preemption
 from rankwise.distributed import internals
 from tests.preemption.jobs import EPOCHS, EXAMPLES, accelerate_job, interrupt, lightning_job, trained_by
 from tests.ranks import run_ranks
-from tests.rings.faults import Line, make_trainer
+from tests.rings.faults import QUIET, Line, make_trainer
 from tests.rings.jobs import Job, run_job
 
 JOBS = {
@@ -172,3 +174,40 @@ def _one_process_under_accelerate():
 def test_one_process_saves_beside_the_files_that_are_there():
     files = ["model.safetensors", "notes.txt", "random_states_0.pkl"]
     assert run_ranks(_one_process_under_accelerate, 1, init=False) == [files]
+
+
+class SignalsItself(Line):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if (self.global_rank, batch_idx) == (1, 2):
+            signal.raise_signal(signal.SIGTERM)
+
+
+def _fit_in_spawned_ranks():
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK", "TORCHELASTIC_RUN_ID"):
+        del os.environ[name]
+    trainer = Trainer(
+        **QUIET | {"enable_checkpointing": True}, devices=2, strategy=RingDDPStrategy(start_method="fork")
+    )
+    with pytest.raises(torch.multiprocessing.ProcessExitedException, match="143"):
+        trainer.fit(SignalsItself(), DataLoader(torch.ones(40, 4)))
+    return torch.load("hpc_ckpt_1.ckpt")["global_step"]
+
+
+@pytest.mark.slow
+def test_the_parent_of_spawned_ranks_does_not_wait_for_ever():
+    assert run_ranks(_fit_in_spawned_ranks, 1, init=False)[0] in (4, 5)
+
+
+def _with_automatic_names():
+    naming = ProjectConfiguration("project", automatic_checkpoint_naming=True)
+    accelerator = Accelerator(cpu=True, project_config=naming)
+    accelerator.prepare(torch.nn.Linear(1, 1))
+    preemption = accelerate_ext.SaveOnPreemption(accelerator)
+    signal.raise_signal(signal.SIGTERM)
+    with pytest.raises(SystemExit):
+        preemption.check()
+    return Path("project/checkpoints/checkpoint_0/model.safetensors").exists()
+
+
+def test_accelerate_may_name_the_checkpoint():
+    assert run_ranks(_with_automatic_names, 2, init=False) == [True, True]
