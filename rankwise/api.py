@@ -7,8 +7,8 @@ from rankwise.lengths.cache import compute_lengths
 from rankwise.lengths.manifests import read_lengths
 from rankwise.loading.bucket_loader import BucketLoader
 from rankwise.loading.chain_loader import BucketChainLoader
-from rankwise.loading.collate import PadCollator
 from rankwise.loading.pack_collator import PackCollator
+from rankwise.loading.pad_collator import PadCollator
 from rankwise.loading.sampler import DistributedBucketSampler
 from rankwise.loading.stream_loader import StreamBucketLoader
 from rankwise.planning import Buckets, FixedShapes

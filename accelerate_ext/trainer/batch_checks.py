@@ -7,8 +7,8 @@ from accelerate_ext.trainer.losses import bare_model
 from accelerate_ext.trainer.measuring import flattens, input_sizes, takes_only_tokens
 from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.budget_check import PACKED_BUT_PADDED, check_size
-from rankwise.loading.collating import CHECKED_BATCHES, marks_borders
 from rankwise.loading.loader import Loader
+from rankwise.loading.loader_collator import CHECKED_BATCHES, marks_borders
 from rankwise.loading.pack_collator import PackCollator
 from rankwise.state.position import StepInfo
 from rankwise.training.packing_check import check_packing

@@ -10,8 +10,8 @@ from transformers import DataCollatorWithFlattening
 from accelerate_ext.trainer import internals
 from accelerate_ext.trainer.losses import bare_model
 from accelerate_ext.trainer.measuring import Collator
-from rankwise.loading.collate import PadCollator
 from rankwise.loading.pack_collator import PackCollator
+from rankwise.loading.pad_collator import PadCollator
 from rankwise.sources.workers import Examples
 from rankwise.training.counts import is_causal_language_model
 

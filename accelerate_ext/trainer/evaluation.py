@@ -14,10 +14,10 @@ from accelerate_ext.trainer.batch_checks import check_model_if_packed
 from accelerate_ext.trainer.figures import LossSum
 from accelerate_ext.trainer.overriding import overridden, uneven_batches
 from rankwise.distributed.collectives import gather_objects
-from rankwise.loading.collate import PadCollator
-from rankwise.loading.collating import marks_borders
 from rankwise.loading.fields import IGNORED_LABEL
 from rankwise.loading.loader import Loader
+from rankwise.loading.loader_collator import marks_borders
+from rankwise.loading.pad_collator import PadCollator
 from rankwise.progress import print_once
 from rankwise.state.position import Position, StepInfo
 from rankwise.training.metrics import MetricRollback

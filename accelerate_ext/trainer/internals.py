@@ -9,7 +9,7 @@ import torch
 from transformers import Trainer
 
 from rankwise.extras import require_names
-from rankwise.loading.collating import marks_borders
+from rankwise.loading.loader_collator import marks_borders
 
 if TYPE_CHECKING:
     from accelerate_ext.trainer.run import TrainingRun

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from rankwise.distributed.membership import Membership
 from rankwise.loading.bad_examples import SkippedExamples, with_fillers
-from rankwise.loading.collating import LoaderCollator
 from rankwise.loading.guards import LOADER_MISUSE, refuse_callers
+from rankwise.loading.loader_collator import LoaderCollator
 from rankwise.loading.loop import Loop, UserLoop
 from rankwise.loading.step_size import StepSizing, recount
 from rankwise.planning.options import one_of, whole_number

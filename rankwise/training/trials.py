@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from rankwise.loading.collating import LoaderCollator
 from rankwise.loading.loader import Loader
+from rankwise.loading.loader_collator import LoaderCollator
 from rankwise.planning import PlanOptions
 from rankwise.sources.batch_maker import BatchRequest
 from rankwise.sources.indexed import IndexedSource

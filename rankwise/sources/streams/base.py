@@ -11,12 +11,12 @@ import torch
 from rankwise.distributed.collectives import world_size
 from rankwise.sources.base import Batches, ReadContext, Source
 from rankwise.sources.planned import saved_bits
+from rankwise.sources.streams.assignment import Layout
 from rankwise.sources.streams.blend import Blend
 from rankwise.sources.streams.buffers import Buffers
 from rankwise.sources.streams.collating import Collators
 from rankwise.sources.streams.dealers import Dealer
 from rankwise.sources.streams.exchange import Exchange, NotRepeatedError, open_exchange
-from rankwise.sources.streams.layout import Layout
 from rankwise.sources.streams.measuring import Measuring
 from rankwise.sources.streams.passes import StreamPass
 from rankwise.sources.streams.reader import ChunkServer

@@ -12,12 +12,12 @@ from rankwise.planning.arrays import Bools, Floats, divide_up
 from rankwise.planning.options import one_for_each_bucket, one_of, sizes_by_bucket
 from rankwise.planning.seeds import rank_stream, shared_stream
 from rankwise.sources.base import ReadContext
+from rankwise.sources.streams.assignment import Layout, check_sharded
 from rankwise.sources.streams.base import BufferedSource
 from rankwise.sources.streams.cursors import Cursor, LaneSpec
 from rankwise.sources.streams.datasets import Opened, Stream
 from rankwise.sources.streams.dealers import Dealer
 from rankwise.sources.streams.exchange import Exchange
-from rankwise.sources.streams.layout import Layout, check_sharded
 from rankwise.sources.streams.measuring import Measuring
 from rankwise.sources.streams.rounds import UNPLANNED, Dealing, Round
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from rankwise.sources.base import ReadContext
 from rankwise.sources.planned import saved_bits
+from rankwise.sources.streams.assignment import Layout
 from rankwise.sources.streams.blend import Blend
 from rankwise.sources.streams.buffers import BufferOptions, Buffers
 from rankwise.sources.streams.cursors import Cursor, Span
 from rankwise.sources.streams.exchange import NotRepeatedError
-from rankwise.sources.streams.layout import Layout
 from rankwise.sources.streams.reading_pool import Readers
 from rankwise.sources.streams.saved import Place, items_in, read_place
 from rankwise.sources.streams.selection import Selection

@@ -9,12 +9,12 @@ from rankwise.sources.base import ReadContext
 from rankwise.sources.mix import Mix
 from rankwise.sources.shards import Shards
 from rankwise.sources.streams import libraries
+from rankwise.sources.streams.assignment import Layout, check_sharded
 from rankwise.sources.streams.base import BufferedSource
 from rankwise.sources.streams.blend import Blend
 from rankwise.sources.streams.datasets import IndexedStream, ShardStream, Stream
 from rankwise.sources.streams.dealers import BatchDealer, Dealer, Moving
 from rankwise.sources.streams.exchange import Exchange
-from rankwise.sources.streams.layout import Layout, check_sharded
 from rankwise.sources.streams.measuring import Measuring
 from rankwise.sources.streams.released import WholeTurns
 from rankwise.sources.streams.saved import Place
