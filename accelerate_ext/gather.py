@@ -24,7 +24,7 @@ def gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_obj
     elif isinstance(input_data, list) and input_data and all(isinstance(field, torch.Tensor) for field in input_data):
         return list(gather_for_metrics(accelerator, tuple(input_data)))  # Accelerate takes these for fields
     in_loop = active is not None and (not active.loop.has_ended or bool(active.loop.handover.reads_ahead))
-    loop: AcceleratorLoop | None = active.loop if in_loop else shared(accelerator).latest_loop
+    loop: AcceleratorLoop | None = active.loop if active is not None and in_loop else shared(accelerator).latest_loop
     # Behind a prefetching thread the ranks may see different things, so they decide from what all of them saw.
     parts: list[_Part] = gather_objects(_own_part(accelerator, loop, input_data, in_loop=in_loop))
     # Only its own rank knows of a filler that stands in for an empty batch.

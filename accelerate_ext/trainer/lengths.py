@@ -25,7 +25,7 @@ _SAMPLE = 32  # examples on which the user's lengths are compared with the colla
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredDataset:
     """A dataset that is ready for a loader."""
 
     dataset: Any
@@ -44,13 +44,13 @@ class DatasetLengths:
         self._trainer = trainer
         self._given = given
         self._is_array = not (given is None or isinstance(given, str) or callable(given))
-        self._known: dict[Any, tuple[Any, Measured]] = {}
+        self._known: dict[Any, tuple[Any, MeasuredDataset]] = {}
 
-    def of_training(self, collator: TrainerCollator, *, is_given_dataset: bool, cut: Cut | None) -> Measured:
+    def of_training(self, collator: TrainerCollator, *, is_given_dataset: bool, cut: Cut | None) -> MeasuredDataset:
         """The training dataset with its lengths."""
         dataset = self._trainer.train_dataset
 
-        def find() -> Measured:
+        def find() -> MeasuredDataset:
             if not self._is_array:
                 return self._measured(dataset, collator, self._by_row(dataset), cut)
             given = as_lengths(self._given)
@@ -65,10 +65,10 @@ class DatasetLengths:
 
     def of_evaluation(
         self, dataset: Any, collator: TrainerCollator, *, is_given_dataset: bool, cut: Cut | None
-    ) -> Measured:
+    ) -> MeasuredDataset:
         """Another dataset with its lengths, in the unit of the training lengths."""
 
-        def find() -> Measured:
+        def find() -> MeasuredDataset:
             try:
                 by_row = self._by_row(dataset)
             except (KeyError, ValueError):  # rows to predict on may lack what the user's lengths are made from
@@ -105,7 +105,7 @@ class DatasetLengths:
             return ColumnLength(self._given)
         return self._given if callable(self._given) else self._collated_length(collator)
 
-    def _remembered(self, key: Any, dataset: Any, find: Callable[[], Measured]) -> Measured:
+    def _remembered(self, key: Any, dataset: Any, find: Callable[[], MeasuredDataset]) -> MeasuredDataset:
         known, version = self._known.get(key), (id(dataset), len(dataset), id(self._trainer.data_collator))
         if known is None or known[0][1] != version:
             self._known[key] = (dataset, version), find()  # the dataset is kept so that its id stays its own
@@ -139,7 +139,9 @@ class DatasetLengths:
         sample = _sample(len(given))
         return np.array_equal(given[sample], measuring.apply_to_rows(dataset, self._collated_length(collator), sample))
 
-    def _measured(self, dataset: Any, collator: TrainerCollator, given: Floats | None, cut: Cut | None) -> Measured:
+    def _measured(
+        self, dataset: Any, collator: TrainerCollator, given: Floats | None, cut: Cut | None
+    ) -> MeasuredDataset:
         dataset = self._readable(dataset)
         if cut is not None:
             dataset, given = self._in_pieces(dataset, cut), None
@@ -150,13 +152,13 @@ class DatasetLengths:
             (first,) = measuring.read_rows(readable, [0])
             batch = collator(Examples([copy.deepcopy(first)]))
         if not measuring.input_sizes(batch) or len(lengths) != len(dataset):  # the loader reports the second
-            return Measured(dataset, lengths, first, None, 0, has_class_labels=False)
+            return MeasuredDataset(dataset, lengths, first, None, 0, has_class_labels=False)
         scale = 1.0 if given is None else _inputs_per_length(readable, given, length)
         counts_tokens = "input_ids" in batch and measuring.takes_only_tokens(batch)
         is_in_tokens = counts_tokens and scale is not None and 0.5 < scale < 2
         has_class_labels = isinstance(batch.get("labels"), torch.Tensor) and not batch["labels"].is_floating_point()
         sequences = batch["input_ids"].shape[:-1].numel() if is_in_tokens else 0
-        return Measured(dataset, lengths, first, scale, sequences, has_class_labels)
+        return MeasuredDataset(dataset, lengths, first, scale, sequences, has_class_labels)
 
     def _in_pieces(self, dataset: Any, cut: Cut) -> Pieces:
         keep, max_length = cut

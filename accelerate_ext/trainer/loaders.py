@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from accelerate_ext.prepare import dataloader_ranks
 from accelerate_ext.trainer.collators import TrainerCollator, collator_for
-from accelerate_ext.trainer.lengths import DatasetLengths, Measured
+from accelerate_ext.trainer.lengths import DatasetLengths, MeasuredDataset
 from accelerate_ext.trainer.losses import bare_model
 from accelerate_ext.trainer.measuring import Collator, Lengths, UnknownInputError, fixed_randomness, flattens
 from rankwise.loading.bucket_loader import BucketLoader
@@ -131,7 +131,7 @@ class Loaders:
         config: Any = getattr(bare_model(self._trainer), "config", None)
         return config.get_text_config() if hasattr(config, "get_text_config") else None
 
-    def _quadratic_length(self, data: Measured) -> float | None:
+    def _quadratic_length(self, data: MeasuredDataset) -> float | None:
         """The length at which attention costs as much as the rest of the model, if its configuration tells."""
         config = self._text_config()
         width = getattr(config, "hidden_size", None)
@@ -139,7 +139,7 @@ class Loaders:
             return None
         return float(_QUADRATIC_LENGTH_PER_WIDTH * width * data.sequences_per_example)
 
-    def _settle_packing(self, data: Measured, collator: TrainerCollator, options: dict[str, Any]) -> None:
+    def _settle_packing(self, data: MeasuredDataset, collator: TrainerCollator, options: dict[str, Any]) -> None:
         """Budgets for the summed length if the collator packs, and refuses one that ignores a fixed shape."""
         with fixed_randomness():
             examples = [copy.deepcopy(data.first_example) for _ in range(2)]  # a collator may change them
@@ -153,7 +153,9 @@ class Loaders:
                         "shapes than you asked for. Give the trainer data_collator=PadCollator()."
                     )
 
-    def _settle_costs(self, data: Measured, options: dict[str, Any], *, saved_choices: Mapping[str, Any]) -> None:
+    def _settle_costs(
+        self, data: MeasuredDataset, options: dict[str, Any], *, saved_choices: Mapping[str, Any]
+    ) -> None:
         """Adds the model's `quadratic_length`, in such a way that it makes no example too long."""
         if self._keep is not None:
             options["oversize"] = "error" if isinstance(options.get("buckets"), FixedShapes) else "alone"
@@ -168,7 +170,7 @@ class Loaders:
             self.choices = {"quadratic_length": saved_choices.get("quadratic_length", from_model)}
             options |= self.choices
 
-    def _indexed_loader(self, data: Measured, options: dict[str, Any]) -> Loader[Any]:
+    def _indexed_loader(self, data: MeasuredDataset, options: dict[str, Any]) -> Loader[Any]:
         return self._bound(BucketLoader(data.dataset, data.lengths, **options))
 
     def _stream_loader(self, dataset: Any, collator: TrainerCollator, options: dict[str, Any]) -> Loader[Any]:

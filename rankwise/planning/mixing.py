@@ -21,7 +21,7 @@ _SEARCH_ROUNDS = 9
 
 
 @dataclass(frozen=True)
-class Windows:
+class DrawWindows:
     """Batch `i` takes `bounds[i + 1] - bounds[i]` examples, drawn from the bins up to `top_bins[i]`."""
 
     bounds: Ints
@@ -32,7 +32,7 @@ class Windows:
         return np.diff(self.bounds)
 
 
-def cheapest_mixing(bins: LengthBins, cut: Callable[[Ints], Windows], goal: float = MATES_AGAIN) -> Ints:
+def cheapest_mixing(bins: LengthBins, cut: Callable[[Ints], DrawWindows], goal: float = MATES_AGAIN) -> Ints:
     """For each bin, the top bin of its batches, at the least padding that brings mates again to `goal`.
 
     `cut` makes the batches for such a choice. The search is on one number: the padding that new mates are worth.
@@ -83,7 +83,7 @@ def _top_bins_at_price(bins: LengthBins, price: float) -> Ints:
     return np.maximum.accumulate(top_bins)
 
 
-def widen_for_free(bins: LengthBins, windows: Windows, row_costs: Floats) -> Windows:
+def widen_for_free(bins: LengthBins, windows: DrawWindows, row_costs: Floats) -> DrawWindows:
     """Raises each batch's top bin as far as it goes without costing more than its row's costliest does anyway."""
     sizes, top_bins = windows.sizes, windows.top_bins
     # Batches that are alike are worked out once.
@@ -96,10 +96,10 @@ def widen_for_free(bins: LengthBins, windows: Windows, row_costs: Floats) -> Win
     raised = _highest_allowed(bins, top_bins[firsts], is_free)
     # A batch that drew past the next one's top bin could leave that one an example too long for it.
     raised = np.minimum.accumulate(raised[::-1])[::-1]
-    return Windows(windows.bounds, np.repeat(raised, np.diff(firsts, append=len(sizes))))
+    return DrawWindows(windows.bounds, np.repeat(raised, np.diff(firsts, append=len(sizes))))
 
 
-def draw_members(bins: LengthBins, windows: Windows, rng: np.random.Generator, *, quick: bool) -> Ints:
+def draw_members(bins: LengthBins, windows: DrawWindows, rng: np.random.Generator, *, quick: bool) -> Ints:
     """A uniform draw among all the ways of filling the batches from their windows.
 
     `quick` makes another draw from the same `rng`, so it is not for orders whose saved plans must be made again.
@@ -129,7 +129,7 @@ def _highest_allowed(bins: LengthBins, low: Ints, is_allowed: Callable[[Ints], B
     return low
 
 
-def expected_mates_again(bins: LengthBins, windows: Windows) -> float:
+def expected_mates_again(bins: LengthBins, windows: DrawWindows) -> float:
     """The mean of `mates_again` over pairs of epochs, worked out without drawing any."""
     sizes = windows.sizes
     # Batches with the same top bin share one window.

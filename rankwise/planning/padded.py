@@ -12,7 +12,7 @@ from rankwise.planning.matching import matched_bounds
 from rankwise.planning.mixing import (
     MATES_AGAIN,
     MOST_MATES_AGAIN,
-    Windows,
+    DrawWindows,
     cheapest_mixing,
     draw_members,
     expected_mates_again,
@@ -73,11 +73,11 @@ class PaddedBatcher:
             return lengths[self.worst_case().members]
         return np.repeat(self._bins.longest[self._windows.top_bins], self._windows.sizes, axis=0)
 
-    def _tight_cut(self) -> Windows:
+    def _tight_cut(self) -> DrawWindows:
         windows = self._final_cut(np.arange(len(self._bins.stops)))
         return self._or_by_bin(windows, mix=False)
 
-    def _mixed_cut(self) -> Windows:
+    def _mixed_cut(self) -> DrawWindows:
         bins = self._bins
         # A lone rank waits for no one, so nothing is free for it. Two-sided batches would change strata.
         can_mix_for_free = self._options.mixes_lengths and self._replicas > 1 and bins.longest.ndim == 1
@@ -93,7 +93,7 @@ class PaddedBatcher:
             windows = self._final_cut(cheapest_mixing(bins, self._final_cut))
         return self._or_by_bin(windows, mix=True)
 
-    def _cuts_that_mix_for_free(self) -> Iterator[Windows]:
+    def _cuts_that_mix_for_free(self) -> Iterator[DrawWindows]:
         """Cuts that mix by using the room that batches have below their row's cost, from the cheapest up."""
         bins = self._bins
         if expected_mates_again(bins, self._trial_cut(np.arange(len(bins.stops)))) <= MATES_AGAIN:
@@ -101,15 +101,15 @@ class PaddedBatcher:
         for goal in _HOPEFUL_GOALS:
             yield self._widened(self._final_cut(cheapest_mixing(bins, self._hopeful_cut, goal)))
 
-    def _trial_cut(self, top_bins: Ints) -> Windows:
+    def _trial_cut(self, top_bins: Ints) -> DrawWindows:
         return self._cut(top_bins, shared_by=())
 
-    def _hopeful_cut(self, top_bins: Ints) -> Windows:
+    def _hopeful_cut(self, top_bins: Ints) -> DrawWindows:
         """A trial in which every row is taken to cost the whole budget, so that a batch under it mixes for free."""
         windows = self._trial_cut(top_bins)
         return widen_for_free(self._bins, windows, np.full(len(windows.top_bins), np.inf))
 
-    def _final_cut(self, top_bins: Ints) -> Windows:
+    def _final_cut(self, top_bins: Ints) -> DrawWindows:
         if not self._is_automatic:
             return self._cut(top_bins, shared_by=(1,))
         is_alone = self._replicas == 1 and self._options.order == "stratified"
@@ -120,18 +120,18 @@ class PaddedBatcher:
         cuts = []
         bounds = matched_bounds(self._bins.padded_to(top_bins), self._replicas)
         if bounds is not None:
-            cuts.append(Windows(bounds, top_bins[self._bins.highest_in(bounds)]))
+            cuts.append(DrawWindows(bounds, top_bins[self._bins.highest_in(bounds)]))
         if bounds is None or len(bounds) < _FEW_ROWS * self._replicas:
             cuts.append(self._cut(top_bins, shared_by=(len(self._bins.order), 2, 1)))
         return min(cuts, key=self._paid) if len(cuts) > 1 else cuts[0]
 
-    def _cut(self, top_bins: Ints, *, shared_by: Sequence[int]) -> Windows:
+    def _cut(self, top_bins: Ints, *, shared_by: Sequence[int]) -> DrawWindows:
         padded_bins = self._bins.padded_to(top_bins)
         bounds = balanced_bounds(padded_bins, self._replicas, match_neighbours=self._is_synced, shared_by=shared_by)
-        windows = Windows(bounds, top_bins[self._bins.highest_in(bounds)])
+        windows = DrawWindows(bounds, top_bins[self._bins.highest_in(bounds)])
         return self._widened(windows) if self._is_synced and self._replicas > 1 else windows
 
-    def _widened(self, windows: Windows) -> Windows:
+    def _widened(self, windows: DrawWindows) -> DrawWindows:
         if not self._options.shuffle:
             return windows
         costs, rows = self._costs(windows), self._rows(windows)
@@ -139,33 +139,33 @@ class PaddedBatcher:
         row_costs[rows] = costs[rows].max(axis=1, keepdims=True)
         return widen_for_free(self._bins, windows, row_costs)
 
-    def _or_by_bin(self, windows: Windows, *, mix: bool) -> Windows:
+    def _or_by_bin(self, windows: DrawWindows, *, mix: bool) -> DrawWindows:
         """With only a few distinct lengths, all padding is in the batches that straddle two of them."""
         if not self._is_synced or len(self._bins.stops) > _FEW_LENGTHS:
             return windows
         bounds = bounds_by_bin(self._bins, self._replicas)
-        by_bin = Windows(bounds, self._bins.highest_in(bounds))
+        by_bin = DrawWindows(bounds, self._bins.highest_in(bounds))
         is_better = self._is_cheaper(by_bin, windows) and (not mix or self._mixes_well(by_bin))
         return by_bin if is_better else windows
 
-    def _mixes_well(self, windows: Windows) -> bool:
+    def _mixes_well(self, windows: DrawWindows) -> bool:
         return expected_mates_again(self._bins, windows) <= MOST_MATES_AGAIN
 
-    def _is_cheaper(self, new: Windows, old: Windows) -> bool:
+    def _is_cheaper(self, new: DrawWindows, old: DrawWindows) -> bool:
         """Whether ranks pay less for `new`, with no fillers and hardly more rows."""
         new_count, old_count = len(new.top_bins), len(old.top_bins)
         if new_count % self._replicas or old_count % self._replicas or new_count > old_count * 1.003:
             return False
         return self._paid(new) < self._paid(old)
 
-    def _paid(self, windows: Windows) -> float:
+    def _paid(self, windows: DrawWindows) -> float:
         """What each rank spends in an epoch, waiting included. The batches must divide by the ranks."""
         return float(self._costs(windows)[self._rows(windows)].max(axis=1).sum())
 
-    def _costs(self, windows: Windows) -> Floats:
+    def _costs(self, windows: DrawWindows) -> Floats:
         return windows.sizes * self._bins.cost[windows.top_bins]
 
-    def _rows(self, windows: Windows) -> Ints:
+    def _rows(self, windows: DrawWindows) -> Ints:
         """The batches that will share each row. The first batch stands in for any fillers."""
         count = len(windows.top_bins)
         fillers = -count % self._replicas

@@ -15,7 +15,7 @@ Divisor = dict[str, float]
 _MOST_STEPS_HELD = 4
 
 
-class Sample(NamedTuple):
+class CountSample(NamedTuple):
     """One batch's count, beside what the plan knows of that batch."""
 
     terms: float
@@ -86,7 +86,7 @@ class Divisors:
                     self._whole_steps.clear()
 
 
-def mean_step_count(samples: Sequence[Sample], step: StepInfo | None, *, batches_in_step: int) -> float:
+def mean_step_count(samples: Sequence[CountSample], step: StepInfo | None, *, batches_in_step: int) -> float:
     """Estimates the count of a mean optimizer step from all ranks' samples, or gives 0 if nothing was counted.
 
     The plan knows a mean step's examples and length, so the samples only say how much each of those counts. For

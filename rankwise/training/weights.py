@@ -14,7 +14,7 @@ import torch
 from rankwise.distributed.collectives import world_size
 from rankwise.state.position import StepInfo
 from rankwise.training.counts import Count, Counter, Number
-from rankwise.training.divisor import Divisor, Sample, mean_step_count
+from rankwise.training.divisor import CountSample, Divisor, mean_step_count
 from rankwise.training.step_loss import StepLoss
 
 if TYPE_CHECKING:
@@ -142,14 +142,16 @@ class LossWeights:
         """The count of a mean step. This is the one time in a run that the ranks wait for each other here."""
         step = batch.step
         if step is None or batch.loader is None:
-            return mean_step_count([Sample(_read(terms), 0, 0)], None, batches_in_step=batches_in_step)
+            return mean_step_count([CountSample(_read(terms), 0, 0)], None, batches_in_step=batches_in_step)
         if self.counter.count == "examples":
             return step.step_examples
         counted = [(step, terms)]
         for other, other_batch in batch.loader.divisors.step_with(step) or []:
             if other.number > step.number:
                 counted.append((other, self._count_unseen(other_batch, other)))
-        samples = [Sample(_read(terms), len(own.indices), own.own_length) for own, terms in counted if not own.filler]
+        samples = [
+            CountSample(_read(terms), len(own.indices), own.own_length) for own, terms in counted if not own.filler
+        ]
         return mean_step_count(samples, step, batches_in_step=batches_in_step)
 
     def _count_unseen(self, batch: Any, step: StepInfo) -> Number:

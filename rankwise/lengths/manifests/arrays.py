@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from rankwise.lengths.manifests.collector import Cells, Collector, Manifest
-from rankwise.lengths.manifests.columns import Selection, choose
+from rankwise.lengths.manifests.columns import ChosenFields, choose
 from rankwise.lengths.manifests.errors import ManifestError
 
 
@@ -21,7 +21,7 @@ def read_npy(file: BinaryIO, wanted: Sequence[str]) -> Manifest:
         raise ManifestError(f"holds {values.dtype} of shape {values.shape}. Save numbers of shape (n,) or (n, 2).")
     sides = values.reshape(len(values), -1).T
     names = tuple(str(number) for number in range(1, min(len(sides), 1000) + 1))
-    selection = Selection(names)
+    selection = ChosenFields(names)
     if wanted or len(names) > 2:
         selection = choose({name: [0] for name in names}, wanted)
     collector = Collector(selection)

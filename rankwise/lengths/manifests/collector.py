@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankwise.lengths.manifests.columns import Selection, is_duration, unit_of
+from rankwise.lengths.manifests.columns import ChosenFields, is_duration, unit_of
 from rankwise.lengths.manifests.errors import NO_EXAMPLES, ManifestError, quote
 from rankwise.lengths.manifests.numbers import parse_number
 
@@ -31,7 +31,7 @@ class Manifest(NamedTuple):
 class Collector:
     """Gathers the selected fields some rows at a time, in 8 bytes a value."""
 
-    def __init__(self, selection: Selection, *, usual_mark: str = ".") -> None:
+    def __init__(self, selection: ChosenFields, *, usual_mark: str = ".") -> None:
         self.selection = selection
         self._columns = [_Column(name, selection.unit or unit_of(name), usual_mark) for name in selection.fields]
 

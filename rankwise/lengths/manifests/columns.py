@@ -24,7 +24,7 @@ _SIZES = {"n", "size", "sizes", "count", "words", "chars", "characters", "residu
 _NOT_LENGTHS = {"start", "begin", "end", "stop", "offset", "id", "ids", "index", "rate", "per", "shift"}
 
 
-class Selection(NamedTuple):
+class ChosenFields(NamedTuple):
     """The fields to read: one length, two lengths, or with `span` the start and the end of one."""
 
     fields: tuple[str, ...]
@@ -71,7 +71,7 @@ def is_sought(name: str, wanted: Sequence[str] = ()) -> bool:
     return bool(parts & _LENGTHS or units) and not parts & _NOT_LENGTHS and not name.strip()[:1].isdigit()
 
 
-def choose(samples: Samples, wanted: Sequence[str]) -> Selection:
+def choose(samples: Samples, wanted: Sequence[str]) -> ChosenFields:
     """Select the `wanted` columns, or else the one whose name says that it is the length."""
     numeric = [name for name, values in samples.items() if any(map(is_number, values))]
     span = _find_span(numeric)
@@ -80,7 +80,7 @@ def choose(samples: Samples, wanted: Sequence[str]) -> Selection:
             return span
         wanted = wanted[0].split(",", 1)
     if wanted:
-        return Selection(tuple(_find(samples, name) for name in wanted))
+        return ChosenFields(tuple(_find(samples, name) for name in wanted))
 
     lists = [name for name, values in samples.items() if any(isinstance(value, list) for value in values)]
     named = [name for name in samples if is_sought(name) and name not in lists]
@@ -96,7 +96,7 @@ def choose(samples: Samples, wanted: Sequence[str]) -> Selection:
     candidates = candidates or [name for name in named if name in numeric]
     candidates = candidates or [name for name in numeric if _SIZES.intersection(words(name))]
     if len(candidates) == 1:
-        return Selection((candidates[0],))
+        return ChosenFields((candidates[0],))
 
     usable = candidates or numeric + lists
     if not usable:
@@ -122,11 +122,11 @@ def _find(samples: Samples, wanted: str) -> str:
     return matches[0]
 
 
-def _find_span(numeric: Sequence[str]) -> Selection | None:
+def _find_span(numeric: Sequence[str]) -> ChosenFields | None:
     """Find two names that differ only as `start_time` and `end_time` do."""
     by_words = {tuple(words(name)): name for name in numeric}
     for parts, name in by_words.items():
         for start, end in [("start", "end"), ("start", "stop"), ("begin", "end")]:
             if parts[:1] == (start,) and (partner := by_words.get((end, *parts[1:]))):
-                return Selection((name, partner), span=True)
+                return ChosenFields((name, partner), span=True)
     return None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 import msgspec
 
 from rankwise.lengths.manifests.collector import Collector, Locate, Manifest
-from rankwise.lengths.manifests.columns import Selection, choose, same_name
+from rankwise.lengths.manifests.columns import ChosenFields, choose, same_name
 from rankwise.lengths.manifests.errors import NO_EXAMPLES, ManifestError
 from rankwise.lengths.manifests.text import blocks, locate_line
 
@@ -67,7 +67,7 @@ def read_records(batches: Iterator[Batch], wanted: Sequence[str]) -> Manifest:
         raise ManifestError(NO_EXAMPLES)
 
     holds_bare_numbers = list(samples) == [_BARE_VALUE] and not wanted
-    collector = Collector(Selection((_BARE_VALUE,)) if holds_bare_numbers else choose(samples, wanted))
+    collector = Collector(ChosenFields((_BARE_VALUE,)) if holds_bare_numbers else choose(samples, wanted))
     for batch in chain(head, batches):
         collector.add([_cells(batch, name) for name in collector.selection.fields], batch.locate)
     return collector.finish()

@@ -7,7 +7,7 @@ from typing import TextIO
 import numpy as np
 
 from rankwise.lengths.manifests.collector import Collector, Manifest
-from rankwise.lengths.manifests.columns import Selection, choose, is_sought, unit_of
+from rankwise.lengths.manifests.columns import ChosenFields, choose, is_sought, unit_of
 from rankwise.lengths.manifests.errors import ManifestError, quote
 from rankwise.lengths.manifests.headers import SPACES, TableHead, read_head
 from rankwise.lengths.manifests.numbers import is_number, parse_number
@@ -52,12 +52,12 @@ def _names(head: TableHead) -> list[str]:
     return list(names)
 
 
-def _known_format(head: TableHead, file_name: str) -> Selection | None:
+def _known_format(head: TableHead, file_name: str) -> ChosenFields | None:
     """What the formats that have no header mean by their columns. Any other unnamed number may be a label."""
     if head.header:
-        return Selection(("0",)) if head.header == ["", "0"] else None  # a pandas Series
+        return ChosenFields(("0",)) if head.header == ["", "0"] else None  # a pandas Series
     if head.width == 1:
-        return Selection(("1",))
+        return ChosenFields(("1",))
     first_id = head.rows[0][0]
     last_numbers = [number for row in head.rows if (number := parse_number(row[: head.width][-1]))]
     has_fractions = any(number.value % 1 for number in last_numbers)
@@ -65,13 +65,13 @@ def _known_format(head: TableHead, file_name: str) -> Selection | None:
         times = [(parse_number(row[2]), parse_number(row[3])) for row in head.rows if len(row) >= 4]
         ascending = all(start and end and start.value < end.value for start, end in times)
         if "segments" in file_name or (head.delimiter == SPACES and ascending and has_fractions):
-            return Selection(("3", "4"), span=True, unit="seconds")
+            return ChosenFields(("3", "4"), span=True, unit="seconds")
     if head.width != 2:
         return None
     if re.search("(utt|reco)2(dur|num_)", file_name):
-        return Selection(("2",), unit="seconds" if "2dur" in file_name else unit_of(file_name))
+        return ChosenFields(("2",), unit="seconds" if "2dur" in file_name else unit_of(file_name))
     if head.lines_above and _AUDIO_FILE.search(first_id):  # fairseq, which has a folder on line 1
-        return Selection(("2",), unit=None if any(number.decimal_mark for number in last_numbers) else "samples")
+        return ChosenFields(("2",), unit=None if any(number.decimal_mark for number in last_numbers) else "samples")
     # Kaldi's `id number`. Files with a whole number each are how class labels are listed.
     has_ids = all(len(row[0].split()) == 1 for row in head.rows) and not is_number(first_id)
     may_be_labels = not has_fractions and re.search(r"\.[a-z]\w{1,3}$", first_id, re.IGNORECASE)
@@ -79,7 +79,7 @@ def _known_format(head: TableHead, file_name: str) -> Selection | None:
     is_kaldi_table = head.delimiter in " \t" and has_ids and not may_be_labels and not named_as_labels
     is_shape_file = head.delimiter in " \t" and ("shape" in file_name or _SHAPE.fullmatch(head.rows[0][-1]))
     named_as_lengths = is_sought(file_name) and not is_number(first_id)
-    return Selection(("2",)) if is_kaldi_table or is_shape_file or named_as_lengths else None
+    return ChosenFields(("2",)) if is_kaldi_table or is_shape_file or named_as_lengths else None
 
 
 def _are_shapes(values: Sequence[str], head: TableHead, file_name: str) -> bool:
