@@ -13,9 +13,7 @@ import numpy as np
 
 from rankwise.lengths.manifests.arrays import read_npy, read_parquet
 from rankwise.lengths.manifests.collector import Manifest
-from rankwise.lengths.manifests.documents import document_batches
 from rankwise.lengths.manifests.errors import ManifestError, quote, quote_all
-from rankwise.lengths.manifests.records import line_batches, read_records
 from rankwise.lengths.manifests.tables import read_table
 
 PathLike = str | os.PathLike[str]
@@ -146,6 +144,10 @@ def _read_text(text: TextIO, name: str, wanted: Sequence[str]) -> Manifest:
     named_json = named_lines or name.endswith(".json")
     if not _JSON_START.match(start) and not (named_json and ("{" in start or "[" in start)):
         return read_table(text, start, name, wanted)
+    # Imported here, so that a job which reads no JSON runs without the JSON parser.
+    from rankwise.lengths.manifests.documents import document_batches
+    from rankwise.lengths.manifests.records import line_batches, read_records
+
     if _JSON_LINES_START.match(start):
         return read_records(line_batches(text), wanted)
     one_record = named_lines and start.lstrip().startswith("{")
