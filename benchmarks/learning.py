@@ -147,7 +147,7 @@ def draw(timed: list[tuple[Comparison, dict[str, float]]], path: Path) -> None:
     for (by_data, by_time), (comparison, rates) in zip(columns, timed, strict=True):
         for number, (name, runs) in enumerate(comparison.curves.items()):
             tokens, losses = np.mean([[(point["tokens"], point["loss"]) for point in run] for run in runs], axis=0).T
-            shown = slice(len(tokens) // 3, None)  # the steep start would hide the differences
+            shown = slice(len(tokens) // 4, None)  # the steep start would hide the differences
             width = 2.5 if name.startswith(OURS) else 1.2
             style = {"color": f"C{number}", "linewidth": width, "marker": ".", "label": name}
             by_time.plot(tokens[shown] * rates[name], losses[shown], **style)
