@@ -45,6 +45,7 @@ def test_the_readme_example_under_lightnings_launcher(tmp_path):
     assert len(re.findall(r"Epoch 0: (\d+)/\1, ", output)) == 1
 
 
+@pytest.mark.slow
 def test_accelerate_launch(tmp_path):
     job = ["--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     example = [ROOT / "examples/accelerate_text.py", "--examples=400", "--accumulate=2"]
