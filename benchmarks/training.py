@@ -84,6 +84,8 @@ def _loaders(setting: Setting, data: TokenDataset) -> tuple[dict[str, Callable[[
     costs = lengths + lengths**2 / (quadratic_length or np.inf)
     cost_budget = np.ceil(costs.max()) * round(BUDGET * costs.sum() / lengths.sum() / costs.max())
 
+    by_cost = partial(ours, max_tokens=cost_budget, quadratic_length=quadratic_length)
+
     def peer(shares: peers.Shares) -> Callable[[], DataLoader]:
         # Its batches are made beforehand, which leaves its sampler's own time out.
         return partial(DataLoader, data, batch_sampler=shares[dist.get_rank()], collate_fn=PadCollator())
@@ -93,7 +95,9 @@ def _loaders(setting: Setting, data: TokenDataset) -> tuple[dict[str, Callable[[
         **{f"Lhotse, {count} buckets": peer(peers.lhotse(lengths, BUDGET, 2, 0, count)) for count in (30, 100)},
         SYNCED: partial(ours, order="synced"),
         "rankwise": ours,
-        "rankwise, measured cost": partial(ours, max_tokens=cost_budget, quadratic_length=quadratic_length),
+        "rankwise, measured cost": by_cost,
+        # A batch's size alone changes a CPU's speed, so this row has the same budget with the other order.
+        f"{SYNCED}, measured cost": partial(by_cost, order="synced"),
     }
     return loaders, quadratic_length
 
