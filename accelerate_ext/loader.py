@@ -14,6 +14,11 @@ class PreparedLoader(Generic[Batch]):
     """Made by `prepare_loader`. Attributes that it lacks, such as `epoch`, `step` and `filler`, are the loader's.
 
     It is no DataLoader, so `accelerator.prepare` leaves it as it is.
+
+    Example:
+        >>> loader = prepare_loader(accelerator, BucketLoader(dataset, lengths, max_tokens=4096))
+        >>> for epoch in range(loader.epoch, epochs):
+        ...     loader.set_epoch(epoch)
     """
 
     def __init__(self, accelerator: Accelerator, loader: Loader[Batch]) -> None:

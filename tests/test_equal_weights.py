@@ -148,3 +148,36 @@ def test_labels_that_a_causal_model_shifts_are_counted_as_it_counts_them(compile
     summed = sum(model(**PadCollator()([row])).loss * (len(row["labels"]) - 1) for row in rows)
     expected = flat(torch.autograd.grad(summed, list(model.parameters())))
     assert torch.allclose(found / found.norm(), expected / expected.norm(), atol=1e-6)
+
+
+def _step_loss():
+    module, weighting = Recorder(lr=0), lightning_ext.TokenMeanLoss("labels")
+    trainer_for(2, [weighting], accumulate_grad_batches=2, max_steps=2).fit(module, loader_for(50))
+    return [index for _, step, ids in module.trained if step == 0 for index in ids], weighting.weights.step_loss.shown()
+
+
+def test_the_bar_gets_the_mean_loss_of_a_whole_step():
+    (first, shown), (second, _) = run_ranks(_step_loss, 2, init=False)
+    whole_step = collate([Sequences(lengths_of(50))[index] for index in first + second])
+    assert shown == {"step_loss": pytest.approx(mean_loss(network(), whole_step).item(), rel=1e-5)}
+
+
+def _stock_loader_resumed(folder):
+    batches, gradients = list(DataLoader(Sequences(lengths_of(12)), 4, collate_fn=collate)), []
+    for resumed in (False, True):
+        accelerator, model = accelerator_for(1), network()
+        token_mean = accelerate_ext.TokenMeanLoss(accelerator, count="labels")
+        if resumed:
+            accelerator.load_state(folder)
+        else:
+            token_mean.backward(mean_loss(model, batches[0]), batches[0])
+            accelerator.save_state(folder)
+            model.zero_grad()
+        token_mean.backward(mean_loss(model, batches[1]), batches[1])
+        gradients.append(flat(p.grad for p in model.parameters()).tolist())
+    return gradients
+
+
+def test_accelerate_saves_the_divisor_of_a_stock_loader(tmp_path):
+    unbroken, resumed = run_ranks(_stock_loader_resumed, 1, tmp_path, init=False)[0]
+    assert unbroken == resumed

@@ -84,6 +84,10 @@ class StepInfo:
         source_amounts: For a mix, how much of each source all ranks' batches hold, in the unit of its shares.
         skipped: The examples that were meant for this batch and could not be read.
         ends_step: Whether the optimizer is due to step after this batch.
+
+    Example:
+        >>> for batch in loader:
+        ...     print(f"batch {loader.step.number} of {loader.step.total} holds {loader.step.indices}")
     """
 
     # A source gives these.
