@@ -3,8 +3,11 @@
 import os
 import signal
 import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
+
+from torch.utils.data import DataLoader
 
 
 class SignalListener:
@@ -22,7 +25,10 @@ class SignalListener:
             signal.signal(number, self)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        is_listening = self._listen is not None and os.getpid() == self._pid  # a forked child inherits handlers
+        is_forked_child = os.getpid() != self._pid  # which inherits the handlers
+        if is_forked_child and _is_loader_worker(frame):
+            return  # it has only just begun, and its death would make the rank raise before it could act
+        is_listening = self._listen is not None and not is_forked_child
         if self._listen is not None and is_listening:
             self._listen(number)
         if callable(self._previous):
@@ -37,6 +43,12 @@ class SignalListener:
         present: object = signal.getsignal(self._number)
         if present is self and _in_main_thread():
             signal.signal(self._number, self._previous)
+
+
+def _is_loader_worker(frame: FrameType | None) -> bool:
+    """A forked worker runs on top of the stack of the DataLoader that started it. Nothing else marks it so early."""
+    modules = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
+    return DataLoader.__module__ in modules
 
 
 def _in_main_thread() -> bool:

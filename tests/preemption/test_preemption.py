@@ -211,3 +211,13 @@ def _with_automatic_names():
 
 def test_accelerate_may_name_the_checkpoint():
     assert run_ranks(_with_automatic_names, 2, init=False) == [True, True]
+
+
+def _worker_signalled_as_it_starts():
+    with Preemption(lambda: None):
+        os.register_at_fork(after_in_child=lambda: signal.raise_signal(signal.SIGTERM))
+        return [int(index) for index in DataLoader(range(3), num_workers=1)]
+
+
+def test_a_worker_survives_a_signal_in_its_first_moment():
+    assert run_ranks(_worker_signalled_as_it_starts, 1) == [[0, 1, 2]]
