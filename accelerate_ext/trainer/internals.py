@@ -10,6 +10,7 @@ from transformers import Trainer
 
 from rankwise.extras import require_names
 from rankwise.loading.loader_collator import marks_borders
+from rankwise.planning.arrays import divide_up
 
 if TYPE_CHECKING:
     from accelerate_ext.trainer.run import TrainingRun
@@ -74,7 +75,7 @@ class PrivateOverrides(_Parent):
             batches = run.loader.batches_left(run.loader.start)
             accumulation = self.args.gradient_accumulation_steps
             batches = _ENDLESS * accumulation if batches is None else batches
-            kwargs |= {"steps_in_epoch": batches, "num_update_steps_per_epoch": -(-batches // accumulation)}
+            kwargs |= {"steps_in_epoch": batches, "num_update_steps_per_epoch": divide_up(batches, accumulation)}
             try:
                 return super()._run_epoch(epoch=epoch, **kwargs)
             except RuntimeError as error:

@@ -21,6 +21,7 @@ from accelerate_ext.trainer.losses import TrainerLoss
 from accelerate_ext.trainer.memory import MemoryWatch
 from accelerate_ext.trainer.overriding import overridden, uneven_batches
 from rankwise.loading.loader import Loader
+from rankwise.planning.arrays import divide_up
 from rankwise.planning.lengths import show
 from rankwise.progress import print_once
 from rankwise.state.position import StepInfo
@@ -93,7 +94,7 @@ class TrainingRun:
     def steps_left(self) -> int | None:
         """The optimizer steps in the rest of the epoch, or None for a stream."""
         batches = self.loader.batches_left(self.loader.start)
-        return None if batches is None else -(-batches // self.loader.accumulation)
+        return None if batches is None else divide_up(batches, self.loader.accumulation)
 
     def adopt_state(self) -> None:
         """Joins the state that the Trainer has just made or loaded."""

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from rankwise.planning.arrays import divide_up
+
 _MOST_WORKERS = 16
 _LARGEST_CHUNK = 2048
 _MIXED = "`length` returned one number for some examples and two for others. Return the same for all."
@@ -50,7 +52,7 @@ class _Chunks(Dataset[np.ndarray]):
         self._dataset, self._length, self._indices, self._size = dataset, length, indices, size
 
     def __len__(self) -> int:
-        return -(-len(self._indices) // self._size)
+        return divide_up(len(self._indices), self._size)
 
     def __getitem__(self, chunk: int) -> np.ndarray:
         indices = self._indices[chunk * self._size : (chunk + 1) * self._size]

@@ -13,6 +13,7 @@ from rankwise.loading.guards import LOADER_MISUSE, refuse_callers
 from rankwise.loading.loader_collator import LoaderCollator
 from rankwise.loading.loop import Loop, UserLoop
 from rankwise.loading.step_size import StepSizing, recount
+from rankwise.planning.arrays import divide_up
 from rankwise.planning.options import one_of, whole_number
 from rankwise.sources.base import Batches, OnMismatch, ReadContext, Source, restart_or_raise
 from rankwise.sources.workers import WorkerOptions
@@ -115,7 +116,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
     @property
     def steps_per_epoch(self) -> int:
         """The optimizer steps of a whole epoch, which is what a learning-rate schedule counts."""
-        return -(-len(self) // self.accumulation)
+        return divide_up(len(self), self.accumulation)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass. A loaded position is kept if it is in that epoch."""
@@ -176,7 +177,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
     def horizon(self, *, processes: int) -> Horizon:
         """The numbers from which a script may work out the length of its learning-rate schedule."""
         batches = self.source.length(self._context()) or 1
-        return Horizon(batches, -(-batches // self.accumulation), processes)
+        return Horizon(batches, divide_up(batches, self.accumulation), processes)
 
     def next_epoch(self, previous: Position, *, finished: bool) -> Position:
         """The start of the epoch after `previous`. `finished` says that the data was read to its end."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rankwise.planning import PlanOptions, StepSize
+from rankwise.planning.arrays import divide_up
 from rankwise.planning.lengths import show
 from rankwise.progress import print_once
 
@@ -131,5 +132,5 @@ def recount(batches: int, *, before: int | None, now: int) -> int:
     """A count of batches that were accumulated `before` at a time, as if they had been `now` at a time."""
     if before is None or before == now:
         return batches
-    optimizer_steps = -(-batches // before)
+    optimizer_steps = divide_up(batches, before)
     return optimizer_steps * now

@@ -15,13 +15,9 @@ from rankwise.planning.strata import (
     MOST_STRATA,
     Strata,
     band_order,
-    cost_levels,
     spread_out,
     trade_fairness_for_speed,
 )
-
-# Batches whose costs are within this share count as equally costly.
-_TIER_WIDTH = 0.005
 
 
 def arrange(
@@ -168,11 +164,6 @@ def stratified_order(lengths: Floats, costs: Floats, rank: int, replicas: int, s
     by_content = ascending(places * repeats % count + rng.random(count) * repeats)
     order = by_content[spread_out(count, rng.random(), replicas)]
     return listed[(order + shift) % count]
-
-
-def cost_tiers(costs: Floats) -> Floats:
-    """A number for each cost, shared by those that count as equal."""
-    return cost_levels(costs, _TIER_WIDTH)
 
 
 def longest_in(batches: Batches, lengths: Floats) -> Floats:

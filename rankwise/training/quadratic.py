@@ -10,7 +10,7 @@ import torch
 from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.bucket_loader import BucketLoader
 from rankwise.planning import FixedShapes, PlanOptions
-from rankwise.planning.arrays import Floats, Ints
+from rankwise.planning.arrays import Floats, Ints, divide_up
 from rankwise.planning.cost import both_sides, over_budget, padded_lengths, size_limits
 from rankwise.training.time_model import Work, fit_times, work_of
 from rankwise.training.trials import accelerators_of, indexed_source, restoring, trial_batch
@@ -108,7 +108,7 @@ def _choose_trials(lengths: Floats, options: PlanOptions) -> list[_Trial]:
     trials = []
     for place in np.unique(places):
         full = _full_batch(by_length[place::-1], lengths, options)
-        half = full[: -(-len(full) // 2)]
+        half = full[: divide_up(len(full), 2)]
         trials += [_trial_of(full, lengths, options), _trial_of(half, lengths, options)]
     return trials
 
