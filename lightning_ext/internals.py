@@ -5,6 +5,7 @@ Where Lightning has no hook, a method is replaced on the one Trainer that we wer
 
 import inspect
 import math
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -106,6 +107,67 @@ def next_hpc_checkpoint(trainer: Any) -> str:
 def ranks_are_spawned(trainer: Any) -> bool:
     """Whether the ranks are children of a process that waits for their result, as under "ddp_spawn"."""
     return type(trainer.strategy.launcher).__name__ in ("_MultiProcessingLauncher", "_XLALauncher")
+
+
+def newest_hpc_checkpoint(trainer: Any) -> str | None:
+    """The checkpoint that `ckpt_path="hpc"` stands for, if there is one."""
+    return trainer._checkpoint_connector._hpc_resume_path
+
+
+def asked_for_last(trainer: Any) -> bool:
+    """Whether `fit` got `ckpt_path="last"`. Lightning resolves that before any hook, so only the stack shows it."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        passes_fit_arguments = frame.f_code.co_name in ("_call_and_handle_interrupt", "_wrapping_function")
+        if passes_fit_arguments and frame.f_locals.get("trainer") is trainer:
+            return any(isinstance(argument, str) and argument == "last" for argument in frame.f_locals["args"])
+    return False
+
+
+@contextmanager
+def fallback_checkpoint(trainer: Any, find: Callable[[], str | None]) -> Iterator[None]:
+    """Has the Trainer resume from `find()` if it has found no checkpoint itself."""
+    require_names("lightning", trainer, ["_checkpoint_connector.resume_start"])
+    connector = trainer._checkpoint_connector
+
+    def resume_start(path: Any = None, *args: Any, **kwargs: Any) -> None:
+        type(connector).resume_start(connector, path or find(), *args, **kwargs)
+
+    connector.resume_start = resume_start
+    try:
+        yield
+    finally:
+        del connector.resume_start
+
+
+@contextmanager
+def between_steps(trainer: Any, call: Callable[[], None]) -> Iterator[None]:
+    """Calls `call` once all of a batch's hooks have run, with those of the validation, epoch and fit that it ends."""
+    names = ["fit_loop._can_stop_early", "fit_loop.on_advance_end", "fit_loop.on_run_end"]
+    require_names("lightning", trainer, [*names, "fit_loop.epoch_loop.on_advance_end"])
+    loop = trainer.fit_loop
+
+    def is_stopping() -> bool:
+        return 0 <= trainer.max_steps <= trainer.global_step or (trainer.should_stop and loop._can_stop_early)
+
+    def after_batch(*args: Any) -> None:
+        type(loop.epoch_loop).on_advance_end(loop.epoch_loop, *args)
+        if not is_stopping() and not closes_epoch(trainer):
+            call()
+
+    def after_epoch() -> None:
+        type(loop).on_advance_end(loop)
+        if not is_stopping() and completed_epochs(trainer) != trainer.max_epochs:
+            call()
+
+    def after_training() -> None:
+        type(loop).on_run_end(loop)
+        call()
+
+    loop.epoch_loop.on_advance_end, loop.on_advance_end, loop.on_run_end = after_batch, after_epoch, after_training
+    try:
+        yield
+    finally:
+        del loop.epoch_loop.on_advance_end, loop.on_advance_end, loop.on_run_end
 
 
 def adopt_loaders(trainer: Any, adopt: Callable[[list[Any], bool], list[Any]]) -> None:
