@@ -1,6 +1,8 @@
 """What the loaders and losses of one Accelerator need to know of each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from accelerate import Accelerator
@@ -11,6 +13,7 @@ class Shared:
     """It is kept on the Accelerator, as `accelerator.rankwise`."""
 
     users_accumulation: int  # the user's own setting, which a loader may have replaced
+    plain_backward: Callable[..., None]  # `accelerator.backward` as it was before `prepare_loader` weighted it
     our_accumulation: int | None = None  # what a loader set last
     latest_loop: Any = None  # the loop whose pass began last
     losses: int = 0  # how many TokenMeanLoss objects have been made
@@ -20,5 +23,9 @@ class Shared:
 def shared(accelerator: Accelerator) -> Shared:
     """This Accelerator's record."""
     if not hasattr(accelerator, "rankwise"):
-        accelerator.rankwise = Shared(accelerator.gradient_accumulation_steps)
+        accelerator.rankwise = Shared(accelerator.gradient_accumulation_steps, partial(_backward, accelerator))
     return accelerator.rankwise
+
+
+def _backward(accelerator: Accelerator, *args: Any, **kwargs: Any) -> None:
+    accelerator.backward(*args, **kwargs)

@@ -1,0 +1,116 @@
+"""Makes one of our loaders from an ordinary DataLoader."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from rankwise.lengths.cache import compute_lengths
+from rankwise.loading.stream_loader import StreamBucketLoader
+from rankwise.planning import as_lengths
+from rankwise.sources.indexable import check_one_length_each
+from rankwise.sources.mix import Mix
+from rankwise.sources.workers import WorkerOptions
+from rankwise.takeover.options import Lengths
+from rankwise.takeover.randomness import fixed_randomness
+from rankwise.takeover.samplers import Sampling, check_makes_batches, check_plain_dataloader, read_batch_sampler
+from rankwise.takeover.steps import StockEpoch, Takeover, keep_steps
+
+
+def sampling_of(dataloader: DataLoader[Any], batch_sampler: Any = None) -> Sampling:
+    """What a DataLoader draws. `batch_sampler` is its own one, where a framework has wrapped that."""
+    check_plain_dataloader(dataloader)
+    batch_sampler = dataloader.batch_sampler if batch_sampler is None else batch_sampler
+    if not isinstance(dataloader.dataset, IterableDataset):
+        return read_batch_sampler(batch_sampler, dataloader.dataset)
+    check_makes_batches(batch_sampler)
+    return Sampling(batch_sampler.batch_size, batch_sampler.drop_last, examples=None)
+
+
+def for_each_example(dataset: Any, values: Any) -> Any:
+    """The results of `values` for an indexed dataset if it is a function of an example, and else `values` itself."""
+    if not callable(values) or isinstance(dataset, IterableDataset):
+        return values
+    with fixed_randomness():  # a dataset may augment, and measuring must not change the run's random numbers
+        return compute_lengths(dataset, values)
+
+
+def take_over(
+    dataloader: DataLoader[Any],
+    lengths: Lengths,
+    sampling: Sampling,
+    stock: StockEpoch,
+    *,
+    replicas: int,
+    **options: Any,
+) -> Takeover:
+    """A loader with the DataLoader's data, collator, workers and sampling, and with its number of batches.
+
+    Args:
+        dataloader: The ordinary DataLoader, which is not changed.
+        lengths: One length for each example of its dataset, or a function from an example to its length.
+        sampling: What all ranks together draw from it in an epoch.
+        stock: What the framework would give one rank of that.
+        replicas: The job's dataloader ranks.
+        options: The user's `TakeoverOptions`.
+    """
+    if sampling.replicas not in (None, replicas):
+        raise ValueError(
+            f"The DataLoader's DistributedSampler has num_replicas={sampling.replicas}, but the job has {replicas} "
+            "dataloader ranks, so its shares cannot be kept. Give the DataLoader shuffle=True in its place."
+        )
+    workers = {field.name: getattr(dataloader, field.name) for field in fields(WorkerOptions)}
+    options |= {"collate_fn": dataloader.collate_fn, "shuffle": sampling.shuffle, **workers}
+    if isinstance(dataloader.dataset, IterableDataset):
+        takeover = _of_stream(dataloader.dataset, lengths, stock, options)
+    else:
+        takeover = _of_indexed(dataloader.dataset, lengths, sampling, stock, options)
+    if sampling.seed is not None:
+        # Not as `seed=`, which must be the same on all ranks: scripts often add the rank to a generator's.
+        takeover.loader.membership.adopt(sampling.seed % 2**32)
+    # Scripts read these from their loader, and DataLoader lets nobody assign them.
+    vars(takeover.loader).update(dataset=dataloader.dataset, batch_size=stock.batch_size)
+    return takeover
+
+
+def _of_indexed(
+    dataset: Any, lengths: Lengths, sampling: Sampling, stock: StockEpoch, options: dict[str, Any]
+) -> Takeover:
+    measured = as_lengths(for_each_example(dataset, lengths))
+    check_one_length_each(dataset, len(measured))
+    if callable(groups := options.get("groups")):
+        with fixed_randomness():
+            options["groups"] = [groups(dataset[index]) for index in range(len(dataset))]
+    if sampling.subset is not None:
+        dataset, measured = Subset(dataset, sampling.subset.tolist()), measured[sampling.subset]
+        if options.get("groups") is not None:
+            options["groups"] = np.asarray(options["groups"])[sampling.subset]
+
+    notes = []
+    # A DistributedSampler gives every example, but for the few that it repeats or drops to even the ranks out.
+    draws = len(dataset) if sampling.replicas else sampling.examples
+    if sampling.weights is not None or draws != len(dataset):
+        dataset = Mix({"data": dataset}, lengths={"data": measured}, weights=sampling.weights, epoch_size=draws)
+        notes.append(f"An epoch draws {draws:,} examples{'' if sampling.weights is None else ', by their weights'}.")
+    if not sampling.shuffle:
+        notes.append("Every epoch has the same batches, which are not in the dataset's order.")
+    takeover = keep_steps(dataset, measured, stock, **options)
+    takeover.notes += notes
+    return takeover
+
+
+def _of_stream(
+    dataset: Any, length: Callable[[Any], Any] | Any, stock: StockEpoch, options: dict[str, Any]
+) -> Takeover:
+    if not callable(length):
+        raise TypeError(
+            f"The DataLoader's {type(dataset).__name__} is a stream, whose examples have no place in a list of "
+            "lengths. Give lengths= a function of an example, such as lambda row: len(row['input_ids'])."
+        )
+    if options.get("step_tokens") is not None:
+        return Takeover(StreamBucketLoader(dataset, length=length, **options), None)
+    # A stream cannot be read just to try the collator. With no more rows than before, any collator's batches fit.
+    options.setdefault("max_batch_size", stock.batch_size)
+    return Takeover(StreamBucketLoader(dataset, length=length, batch_size=stock.batch_size, **options), stock)
