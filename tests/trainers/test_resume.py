@@ -9,7 +9,7 @@ import torch
 from transformers import Trainer, TrainerCallback, get_cosine_schedule_with_warmup
 
 from accelerate_ext import PadCollator
-from tests.released.write_trainer_v1 import build
+from tests.released.write_trainer import build
 from tests.toy import relative_error
 from tests.trainers.harness import (
     all_examples,
