@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import islice
 from typing import Any, Literal
 
 import torch
-from accelerate.utils import send_to_device
 from transformers import Trainer
 
 from accelerate_ext.trainer import internals
-from accelerate_ext.trainer.evaluation import BucketedEvaluation
-from accelerate_ext.trainer.loaders import Loaders
+from accelerate_ext.trainer.callback import RankwiseCallback
+from accelerate_ext.trainer.evaluation import BucketedEvaluation, knows_its_figures
+from accelerate_ext.trainer.loaders import Loaders, to_device
 from accelerate_ext.trainer.losses import TrainerCount
 from accelerate_ext.trainer.measuring import Lengths
+from accelerate_ext.trainer.overriding import overridden
 from accelerate_ext.trainer.refusals import refuse_class, refuse_settings
 from accelerate_ext.trainer.run import TrainingRun
 from rankwise.loading.loader import Loader
@@ -56,7 +58,8 @@ class BucketedTrainer(internals.PrivateOverrides):
             if value is not None and name in options:
                 raise ValueError(f"{name} is given both as a keyword and in bucketing. Leave one of them out.")
             options.setdefault(name, value)
-        self.bucket_run = None
+        self.bucket_run: TrainingRun | None = None  # the call of `train` in progress
+        self.bucket_callback: RankwiseCallback | None = None  # which follows that run
         self.bucket_count = TrainerCount(self, count)
         self.bucket_loaders = Loaders(self, lengths, options)
         super().__init__(*args, **kwargs)
@@ -71,7 +74,7 @@ class BucketedTrainer(internals.PrivateOverrides):
             return self.bucket_run.loader
         loader = self.bucket_loaders.for_training()
         loader.accumulation = self.args.gradient_accumulation_steps
-        loader.loop.to_device = partial(send_to_device, device=self.args.device)  # type: ignore[attr-defined]
+        loader.loop.to_device = partial(to_device, self)  # type: ignore[attr-defined]
         return loader
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
@@ -105,9 +108,21 @@ class BucketedTrainer(internals.PrivateOverrides):
 
     def save_state(self) -> None:
         """Saves the Trainer's state with the present position."""
-        if self.bucket_run is not None:
-            self.bucket_run.refresh_state()
+        if self.bucket_callback is not None:
+            self.bucket_callback.refresh_state()
         super().save_state()
+
+    @contextmanager
+    def bucketed_run(self, resume_from: str | None) -> Iterator[TrainingRun]:
+        """Goes around the Trainer's training loop."""
+        run = TrainingRun(self, resume_from)
+        callback = RankwiseCallback(run)
+        with run.attached(), overridden(self, "bucket_callback", callback):
+            try:
+                yield run
+            finally:
+                callback.refresh_state()  # for a checkpoint that is saved after `train` ends or raises
+                self.remove_callback(RankwiseCallback)
 
     def _running(self) -> TrainingRun:
         assert self.bucket_run is not None
@@ -152,12 +167,8 @@ class _JustAboveTrainer(Trainer):
             ignore_keys=ignore_keys,
             metric_key_prefix=metric_key_prefix,
         )
-        can_swap = hasattr(dataloader, "bucketed") and not internals.has_own_eval_sampler(type(self))
-        loader = dataloader.bucketed() if can_swap else None
-        output = None
-        if loader is not None:
-            evaluation = BucketedEvaluation(self, loader, keeps_outputs=description == "Prediction")
-            output = evaluation.run(stock_loop, prefix=metric_key_prefix)
+        loader = dataloader.bucketed() if hasattr(dataloader, "bucketed") and knows_its_figures(self) else None
+        output = None if loader is None else BucketedEvaluation(self, loader).run(stock_loop, prefix=metric_key_prefix)
         return stock_loop(dataloader) if output is None else output
 
 

@@ -1,18 +1,22 @@
 """Runs the Trainer's evaluation loop over one of our loaders, and puts the results back in dataset order."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from itertools import pairwise
 from typing import Any
 
 import torch
-from transformers import EvalPrediction
+from transformers import EvalPrediction, Seq2SeqTrainer, Trainer
 from transformers.trainer_pt_utils import nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
+from accelerate_ext.trainer import internals
 from accelerate_ext.trainer.batch_checks import check_model_if_packed
 from accelerate_ext.trainer.figures import LossSum
-from accelerate_ext.trainer.overriding import overridden, uneven_batches
+from accelerate_ext.trainer.losses import bare_model
+from accelerate_ext.trainer.overriding import overridden, uneven_batch
+from accelerate_ext.trainer.trl_figures import TrlFigures
+from accelerate_ext.trainer.trl_trainers import is_from_trl
 from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.fields import IGNORED_LABEL
 from rankwise.loading.loader import Loader
@@ -23,9 +27,29 @@ from rankwise.state.position import Position, StepInfo
 from rankwise.training.metrics import MetricRollback
 from rankwise.training.predictions import Results, map_tensors, split_by_example
 
+_MAKERS_OF_FIGURES = {"compute_loss", "prediction_step"}
 
-class _CannotOrder(Exception):
-    """The model's outputs have no row for each example."""
+
+class _NeedsPlainBatches(Exception):
+    """The first batch has shown that the results would be wrong. The message says why."""
+
+
+def knows_its_figures(trainer: Any) -> bool:
+    """Whether all that this trainer's evaluation reports can be made a true mean, or is made from all rows at once."""
+    args = trainer.args
+    makers = [parent for parent in type(trainer).__mro__ if _MAKERS_OF_FIGURES & vars(parent).keys()]
+    has_known_steps = all(map(_is_known, makers)) and not _MAKERS_OF_FIGURES & vars(trainer).keys()
+    shows_batches = args.batch_eval_metrics or "loss" in args.include_for_metrics
+    # A loss that transformers did not write could be a mean over anything.
+    model_class = next(parent for parent in type(bare_model(trainer)).__mro__ if "forward" in vars(parent))
+    has_stock_loss = model_class.__module__.startswith("transformers.") and trainer.compute_loss_func is None
+    has_known_loss = trainer.bucket_count.given is not None and (has_stock_loss or trainer.bucket_count.given != "auto")
+    return has_known_steps and has_known_loss and not shows_batches and not internals.has_own_eval_sampler(trainer)
+
+
+def _is_known(trainer_class: type) -> bool:
+    is_sft = is_from_trl(trainer_class) and trainer_class.__name__ == "SFTTrainer"
+    return is_sft or trainer_class in (Trainer, Seq2SeqTrainer)
 
 
 class BucketedEvaluation:
@@ -35,36 +59,33 @@ class BucketedEvaluation:
     and in order, so each step's results are kept here, and it gets none.
     """
 
-    def __init__(self, trainer: Any, loader: Loader[Any], *, keeps_outputs: bool) -> None:
-        args = trainer.args
+    def __init__(self, trainer: Any, loader: Loader[Any]) -> None:
         self.step: StepInfo | None = None
         self._trainer = trainer
         self._loader = loader
         self._stock_step = trainer.prediction_step
-        self._included = list(args.include_for_metrics)
-        self._keeps_outputs = keeps_outputs or not args.batch_eval_metrics
+        self._keeps_inputs = "inputs" in trainer.args.include_for_metrics
         self._results = Results(loader.source.examples)
-        self._losses = LossSum(skips_nan=args.logging_nan_inf_filter)
+        self._losses = LossSum(skips_nan=trainer.args.logging_nan_inf_filter)
+        self._trl_figures = TrlFigures(trainer, "eval")
         self._has_loss = self._has_outputs = False
         self._own_examples = 0
-        self._batch_metrics: dict[str, Any] = {}
 
     def run(self, stock_loop: Callable[[Any], Any], *, prefix: str) -> EvalLoopOutput | None:
-        """The loop's output, or None if the model's outputs cannot be put in order. Every rank must call."""
+        """The loop's output, or None if it takes the Trainer's own batches to get that right. Every rank must call."""
         trainer = self._trainer
         self._loader.loop = self
-        with ExitStack() as stack:
-            stack.enter_context(uneven_batches(trainer, lambda: trainer.bucket_count.evaluated_step))
-            stack.enter_context(overridden(trainer, "prediction_step", self._prediction_step))
-            stack.enter_context(overridden(trainer.args, "include_for_metrics", []))
+        with (
+            overridden(trainer, "prediction_step", self._prediction_step),
+            overridden(trainer.args, "include_for_metrics", []),
+        ):
             try:
                 stock_metrics = stock_loop(self._loader).metrics
-            except _CannotOrder:
-                print_once(
-                    "rankwise: this model's outputs do not have one row for each example, so they could not be put "
-                    "back in order. Evaluating in plain batches of per_device_eval_batch_size instead."
-                )
+            except _NeedsPlainBatches as reason:
+                print_once(f"rankwise: {reason} Evaluating in plain batches of per_device_eval_batch_size instead.")
+                self._trl_figures.forget()
                 return None
+        self._trl_figures.correct()
         return self._output(stock_metrics, prefix)
 
     def batches(self) -> Iterator[Any]:
@@ -82,11 +103,17 @@ class BucketedEvaluation:
         assert step is not None
         if step.number == 1:
             check_model_if_packed(trainer, model, self._loader, inputs)
+            if any(gather_objects(trainer.bucket_count.has_several_losses(inputs))):
+                raise _NeedsPlainBatches("this model's loss has several parts, which are means over different things.")
         batch = dict(inputs)  # the step may take the labels out of its own
         rollback = MetricRollback()
         if step.filler:
             rollback.begin()
-        with overridden(trainer.bucket_count, "evaluated_step", step):
+        with (
+            overridden(trainer.bucket_count, "evaluated_step", step),
+            uneven_batch(trainer, step) as gather,
+            self._trl_figures.recording(batch, step, gather),
+        ):
             loss, logits, labels = self._stock_step(model, inputs, *args, **kwargs)
         rollback.take_back()
         self._own_examples += 0 if step.filler else len(step.indices)
@@ -96,10 +123,8 @@ class BucketedEvaluation:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
         if logits is not None or labels is not None:
             outputs = {"predictions": _lists_as_fields(logits), "label_ids": _lists_as_fields(labels)}
-            if "inputs" in self._included:
+            if self._keeps_inputs:
                 outputs["inputs"] = batch[getattr(trainer.model, "main_input_name", "input_ids")]
-            if "loss" in self._included and loss is not None:
-                outputs["losses"] = loss.repeat(len(step.indices))
             self._add_outputs({name: value for name, value in outputs.items() if value is not None}, batch, step)
         return None, None, None
 
@@ -111,30 +136,19 @@ class BucketedEvaluation:
         self._has_loss = True
 
     def _add_outputs(self, outputs: dict[str, Any], batch: Any, step: StepInfo) -> None:
-        trainer = self._trainer
         outputs = _unpacked(outputs, batch, len(step.indices))
         if step.number == 1 and not all(gather_objects(_is_by_example(outputs, step))):
-            raise _CannotOrder
-        if self._keeps_outputs:
-            self._results.add(step, outputs)
-            self._has_outputs = True
-        wants_batches = trainer.args.batch_eval_metrics and trainer.compute_metrics is not None
-        if wants_batches and {"predictions", "label_ids"} <= outputs.keys():
-            of_all_ranks = Results(None)
-            of_all_ranks.add(step, outputs)
-            rows = of_all_ranks.in_order()
-            joined = _stacked(rows) if rows else map_tensors(lambda tensor: tensor[:0], outputs)
-            joined = map_tensors(lambda tensor: tensor.to(trainer.args.device), joined)
-            joined["inputs"] = batch if "inputs" in self._included else None  # as the Trainer gives it
-            self._batch_metrics = trainer.compute_metrics(EvalPrediction(**joined), compute_result=step.last)
+            raise _NeedsPlainBatches(
+                "this model's outputs do not have one row for each example, so they could not be put back in order."
+            )
+        self._results.add(step, outputs)
+        self._has_outputs = True
 
     def _output(self, stock_metrics: dict[str, Any], prefix: str) -> EvalLoopOutput:
         trainer = self._trainer
         arrays = self._arrays() if self._has_outputs else {}
-        metrics = self._batch_metrics or {}
-        can_compute = {"predictions", "label_ids"} <= arrays.keys() and not trainer.args.batch_eval_metrics
-        if can_compute and trainer.compute_metrics is not None:
-            metrics = trainer.compute_metrics(EvalPrediction(**arrays))
+        can_compute = {"predictions", "label_ids"} <= arrays.keys() and trainer.compute_metrics is not None
+        metrics = trainer.compute_metrics(EvalPrediction(**arrays)) if can_compute else {}
         metrics = denumpify_detensorize(metrics)
         metrics = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": metrics[name] for name in metrics}
         if self._has_loss:

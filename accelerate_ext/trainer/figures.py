@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from accelerate_ext.trainer.losses import on_device
+from accelerate_ext.trainer.trl_figures import TrlFigures
 from rankwise.distributed.collectives import gather_objects
 from rankwise.progress.throughput import Throughput
 from rankwise.state.position import StepInfo
@@ -21,7 +23,7 @@ class LossSum:
         """Takes one batch's mean loss and its count."""
         dtype = torch.float64 if loss.device.type == "cpu" else torch.float32
         loss = loss.reshape(()).to(dtype)
-        count = torch.as_tensor(terms).to(loss)
+        count = on_device(terms, loss.device).to(dtype)
         counts = (count > 0) & (loss.isfinite() | (not self._skips_nan))
         sums = torch.where(counts, torch.stack([loss * count, count]), 0)
         self._sums = sums if self._sums is None else self._sums + sums
@@ -37,7 +39,8 @@ class LossSum:
 class Figures:
     """Corrects what the Trainer logs. It takes a mean of the batches' means, and batches to be of one size."""
 
-    def __init__(self, args: Any) -> None:
+    def __init__(self, args: Any, of_trl: TrlFigures) -> None:
+        self.of_trl = of_trl
         self.unit = "tokens"
         self.copies = 1  # the ranks that read each batch
         self._losses = LossSum(skips_nan=args.logging_nan_inf_filter)
@@ -85,6 +88,7 @@ class Figures:
         return self._summed_loss / self._count if self._count else 0.0
 
     def _collect(self) -> float:
+        self.of_trl.correct()
         summed, count = self._losses.take()
         self._summed_loss += summed
         self._count += count

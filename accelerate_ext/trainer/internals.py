@@ -1,4 +1,4 @@
-"""Every use of transformers' private names. `check_private_names` raises when a release has moved one."""
+"""Every use of the private names of transformers and TRL. `check_private_names` raises when one has moved."""
 
 import inspect
 from collections.abc import Callable
@@ -13,8 +13,6 @@ from rankwise.loading.loader_collator import marks_borders
 from rankwise.planning.arrays import divide_up
 
 if TYPE_CHECKING:
-    from accelerate_ext.trainer.run import TrainingRun
-
     _Parent = Any
 else:
     _Parent = object
@@ -48,26 +46,20 @@ def check_private_names(trainer: Any) -> None:
 
 
 class PrivateOverrides(_Parent):
-    """The overrides of the Trainer's private methods, for which it has no hook."""
-
-    bucket_run: "TrainingRun | None"  # the call of `train` in progress
+    """The overrides of the Trainer's private methods, for which it has no hook. `BucketedTrainer` completes them."""
 
     def _inner_training_loop(self, batch_size: Any = None, *, resume_from_checkpoint: Any = None, **kwargs: Any) -> Any:
-        from accelerate_ext.trainer.run import TrainingRun  # which imports this file
-
-        with TrainingRun(self, resume_from_checkpoint).attached() as run:
+        with self.bucketed_run(resume_from_checkpoint) as run:
             output = super()._inner_training_loop(batch_size, resume_from_checkpoint=resume_from_checkpoint, **kwargs)
         return output._replace(training_loss=run.figures.mean_loss())
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         super()._init_training_state(*args, **kwargs)
-        assert self.bucket_run is not None
-        self.bucket_run.adopt_state()
+        self.bucket_callback.join_state()
         return self.bucket_run.loader.epoch, 0  # the loader goes on by itself, so no batch is to be skipped
 
     def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
         run = self.bucket_run
-        assert run is not None
         if run.owes_evaluation():
             self._evaluate(kwargs["trial"], kwargs["ignore_keys_for_eval"])
         while True:
@@ -104,9 +96,16 @@ def is_from_sentence_transformers(trainer_class: type) -> bool:
     return trainer_class.__module__.startswith("sentence_transformers.")
 
 
-def has_own_eval_sampler(trainer_class: Any) -> bool:
+def has_own_eval_sampler(trainer: Any) -> bool:
     """Whether a subclass chooses the evaluation's examples itself."""
-    return trainer_class._get_eval_sampler is not Trainer._get_eval_sampler
+    return type(trainer)._get_eval_sampler is not Trainer._get_eval_sampler
+
+
+def trl_figure_lists(trainer: Any, mode: str) -> dict[str, list[Any]]:
+    """The lists in which one of TRL's trainers keeps each batch's figures until it logs their means."""
+    name = "_stored_metrics" if hasattr(trainer, "store_metrics") else "_metrics"
+    require_names("trl", trainer, [name])
+    return getattr(trainer, name)[mode]
 
 
 def has_users_scheduler(trainer: Any) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from accelerate.utils import send_to_device
 from torch.utils.data import IterableDataset
 
 from accelerate_ext.prepare import dataloader_ranks
@@ -113,7 +114,7 @@ class Loaders:
             "num_workers": args.dataloader_num_workers,
             "pin_memory": args.dataloader_pin_memory and args.device.type != "cpu",
             "prefetch_factor": args.dataloader_prefetch_factor,
-            "multiprocessing_context": args.dataloader_multiprocessing_context,
+            "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),  # not in 5.6
         }
 
     def _cut(self) -> tuple[Any, int] | None:
@@ -189,6 +190,12 @@ class Loaders:
             ranks = ranks[0] // parts, ranks[1] // parts
         loader.membership.bind(*ranks)
         return loader
+
+
+def to_device(trainer: Any, batch: Any) -> Any:
+    """Moves a batch as the Trainer's own loaders do."""
+    accelerator = trainer.accelerator
+    return send_to_device(batch, accelerator.device, non_blocking=accelerator.dataloader_config.non_blocking)
 
 
 def _is_stream(dataset: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from transformers.trainer_utils import unwrap_peft_model
 
+from accelerate_ext.trainer import trl_trainers
 from rankwise.loading.loader import Loader
 from rankwise.state.position import StepInfo
 from rankwise.training.counts import Count, Counter, Number, shifts_labels
@@ -20,6 +21,13 @@ from rankwise.training.weights import LossWeights
 def bare_model(trainer: Any) -> Any:
     """The trainer's model without the wrappers of DDP, torch.compile and PEFT."""
     return unwrap_peft_model(trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False))
+
+
+def on_device(terms: Number, device: torch.device) -> torch.Tensor:
+    """A count as a tensor on the device. It is filled in there, as a copy from the host would wait for the device."""
+    if isinstance(terms, torch.Tensor) and not terms.is_cpu:
+        return terms.to(device)
+    return torch.full((), terms.item() if isinstance(terms, torch.Tensor) else terms, device=device)
 
 
 class TrainerCount:
@@ -38,6 +46,8 @@ class TrainerCount:
         is_causal, ctc_reduction = self._kind_of_model()
         if self.given != "auto":
             counter = Counter(self.given)
+        elif (of_trl := trl_trainers.loss_count(self._trainer)) is not None:
+            counter = Counter(of_trl)
         else:
             # A CTC loss has one term for each recording, however many labels that has.
             counter = Counter("labels" if _has_class_labels(batch) and ctc_reduction is None else "examples")
@@ -51,7 +61,7 @@ class TrainerCount:
         counter = self.counter(batch)
         if counter.count is None:
             counter.count = "labels" if _has_class_labels(batch) else "examples"
-        terms = torch.as_tensor(counter.prepare(batch, step)(), device=self._trainer.args.device)
+        terms = on_device(counter.prepare(batch, step)(), self._trainer.args.device)
         return torch.where(terms > 0, terms, 1)  # a sum of no terms is then 0, and not NaN
 
     def as_mean(self, loss: torch.Tensor, step: StepInfo) -> torch.Tensor:
@@ -59,9 +69,22 @@ class TrainerCount:
         is_sum = self.given == "auto" and self._kind_of_model()[1] == "sum"
         return loss / len(step.indices) if is_sum else loss
 
+    def has_several_losses(self, batch: Any) -> bool:
+        """Whether a batch has labels for its tokens and also for whole examples, as for `BertForPreTraining`."""
+        labels = [batch.get(name) for name in self._trainer.label_names]
+        return _has_class_labels(batch) and len({one.shape for one in labels if isinstance(one, torch.Tensor)}) > 1
+
     def refuse_unknown(self, batch: Any, step: StepInfo) -> None:
         """Raises where "auto" would be a guess."""
-        if self.given != "auto" or self.counter(batch).count != "examples":
+        if self.given != "auto":
+            return
+        if self.has_several_losses(batch):
+            raise ValueError(
+                "This model adds up a loss for each kind of label in its batches, and they are means over different "
+                "things, so one weight cannot be right for all. Use the trainer without bucketed, or say with count= "
+                "which of them is to be exact, as in count='labels'."
+            )
+        if self.counter(batch).count != "examples":
             return
         if step.rows > len(step.indices):
             raise ValueError(
@@ -84,9 +107,17 @@ class TrainerCount:
             model = bare_model(self._trainer)
             is_ctc = any(parent.__name__.endswith("ForCTC") for parent in type(model).__mro__)
             reduction = getattr(model.config, "ctc_loss_reduction", "mean") if is_ctc else None
-            shifts = shifts_labels(model) and not is_ctc
+            shifts = shifts_labels(model) and not is_ctc and not _has_learned_prompt(self._trainer)
             self._model_kind = identity, shifts, reduction
         return self._model_kind[1:]
+
+
+def _has_learned_prompt(trainer: Any) -> bool:
+    """Whether PEFT puts learned tokens before each row, the last of which predicts the row's first label."""
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    config = getattr(model, "active_peft_config", None)
+    # These two methods put their tokens in the attention's cache, where they predict nothing.
+    return config is not None and config.is_prompt_learning and config.peft_type not in ("PREFIX_TUNING", "CARTRIDGE")
 
 
 def _has_class_labels(batch: Any) -> bool:

@@ -15,7 +15,11 @@ def refuse_class(trainer_class: Any) -> None:
             "as in bucketed(SFTTrainer)(model, max_tokens=8192)."
         )
     for parent in trainer_class.__mro__:
-        own = [name for name in ("get_train_dataloader", internals.TRAIN_SAMPLER) if name in vars(parent)]
+        own = [
+            name
+            for name in ("get_train_dataloader", "get_batch_samples", internals.TRAIN_SAMPLER)
+            if name in vars(parent)
+        ]
         if own and parent is not Trainer and not internals.is_from_sentence_transformers(parent):
             raise TypeError(
                 f"{trainer_class.__name__} builds its batches in its own way ({parent.__name__}.{own[0]}), as trainers "

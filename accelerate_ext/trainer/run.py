@@ -14,12 +14,13 @@ from transformers.optimization import GreedyLR
 
 from accelerate_ext.trainer import internals
 from accelerate_ext.trainer.batch_checks import BatchChecks
-from accelerate_ext.trainer.callback import RankwiseCallback
-from accelerate_ext.trainer.checkpoints import FIRST_KEY, KEY, Checkpoint, read_checkpoint
+from accelerate_ext.trainer.checkpoints import Checkpoint, read_checkpoint
 from accelerate_ext.trainer.figures import Figures
+from accelerate_ext.trainer.loaders import to_device
 from accelerate_ext.trainer.losses import TrainerLoss
 from accelerate_ext.trainer.memory import MemoryWatch
-from accelerate_ext.trainer.overriding import overridden, uneven_batches
+from accelerate_ext.trainer.overriding import overridden, uneven_batch
+from accelerate_ext.trainer.trl_figures import TrlFigures
 from rankwise.loading.loader import Loader
 from rankwise.planning.arrays import divide_up
 from rankwise.planning.lengths import show
@@ -37,13 +38,11 @@ class TrainingRun:
         self.trainer = trainer
         self.checkpoint = read_checkpoint(resume_from, ignore_data_skip=args.ignore_data_skip)
         self.evaluated_at = self.checkpoint.evaluated_at
-        self.figures = Figures(args)
+        self.figures = Figures(args, TrlFigures(trainer, "train"))
         self.loss = TrainerLoss(trainer.bucket_count, self.figures.add_loss)
         self.memory = MemoryWatch(trainer)
         self.step: StepInfo | None = None  # of the batch in hand
         self._users_accumulation = args.gradient_accumulation_steps
-        self._callback = RankwiseCallback()
-        self._callback.run = self
         self._schedules = Schedules()
         self._pass: Generator[Any, None, None] | None = None
         self._is_pass_due = False
@@ -67,14 +66,11 @@ class TrainingRun:
         with ExitStack() as stack:
             stack.enter_context(overridden(trainer, "bucket_run", self))
             stack.enter_context(overridden(trainer.args, "gradient_accumulation_steps", self.loader.accumulation))
-            stack.enter_context(uneven_batches(trainer, self.step_in_work, before_gathering=self.memory.meet))
             training_step = partial(self.training_step, trainer.training_step)
             stack.enter_context(overridden(trainer, "training_step", training_step))
             backward = partial(self._backward, trainer.accelerator.backward)
             stack.enter_context(overridden(trainer.accelerator, "backward", backward))
-            stack.callback(trainer.remove_callback, RankwiseCallback)
             stack.callback(self._close_loader)
-            stack.callback(self.refresh_state)  # for a checkpoint that is saved after `train` ends or raises
             yield self
 
     # The loader calls these two.
@@ -95,19 +91,6 @@ class TrainingRun:
         """The optimizer steps in the rest of the epoch, or None for a stream."""
         batches = self.loader.batches_left(self.loader.start)
         return None if batches is None else divide_up(batches, self.loader.accumulation)
-
-    def adopt_state(self) -> None:
-        """Joins the state that the Trainer has just made or loaded."""
-        state = self.trainer.state
-        state.global_step = self.checkpoint.global_step
-        state.stateful_callbacks.pop(FIRST_KEY, None)
-        state.stateful_callbacks[KEY] = {"args": {}, "attributes": {}}  # the Trainer saves only entries that it has
-        self.trainer.callback_handler.callbacks.insert(0, self._callback)
-
-    def refresh_state(self) -> None:
-        """Writes the position into the Trainer's state. The Trainer does so itself only for a whole checkpoint."""
-        if self._callback in self.trainer.callback_handler.callbacks:
-            self.trainer.state.stateful_callbacks[KEY] = self._callback.state()
 
     def restore_schedule(self) -> None:
         """Puts the learning rate where the unbroken run had it."""
@@ -170,7 +153,13 @@ class TrainingRun:
         trainer.current_gradient_accumulation_steps = 1  # so that the loss stays this batch's own mean
         self.loss.begin_batch(inputs, self.loader, step, accumulation=trainer.args.gradient_accumulation_steps)
         self.loader.wait_watch.start(step)
-        loss = own_step(model, inputs, trainer.bucket_count.num_items(inputs, step))
+        num_items = trainer.bucket_count.num_items(inputs, step)
+        with (
+            uneven_batch(trainer, step, before_gathering=self.memory.meet) as gather,
+            self.figures.of_trl.recording(inputs, step, gather),
+        ):
+            # It is moved only now, so that its counts were read on the host.
+            loss = own_step(model, to_device(trainer, inputs), num_items)
         self._is_in_batch = False
         self.loss.end_batch()
         return loss
@@ -258,7 +247,7 @@ class TrainingRun:
             for step, batch in batches:
                 if is_followed:
                     self._handed_out.append(step)
-                yield batch
+                yield batch if is_followed else to_device(self.trainer, batch)
 
     def _has_stepped(self) -> bool:
         return self._optimizer_steps_before is None or optimizer_steps() > self._optimizer_steps_before

@@ -1,12 +1,17 @@
 """Where a trainer's lengths come from, what it does with long documents, and what it refuses."""
 
+from types import SimpleNamespace
+
 import datasets
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Trainer
 
 from accelerate_ext import BucketTrainer, FixedShapes, Mix, PadCollator, bucketed
+from accelerate_ext.trainer.figures import LossSum
+from accelerate_ext.trainer.losses import TrainerCount
 from tests.trainers.harness import (
     all_examples,
     arguments,
@@ -123,6 +128,39 @@ class OwnBackward(BucketTrainer):
 def test_a_training_step_of_ones_own_is_weighted_too():
     own, stock = (train(trainer_for(classifier(), classes(12), kind=kind)) for kind in (OwnStep, BucketTrainer))
     assert torch.equal(own["weights"], stock["weights"])
+
+
+def test_a_training_step_of_ones_own_gets_its_batch_as_the_trainer_moves_it():
+    class Watched(torch.Tensor):
+        def to(self, *_, **options):
+            moves.append(options)
+            return self.as_subclass(torch.Tensor)
+
+    def collator(rows):
+        batch = PadCollator()(rows)
+        return {**batch, "input_ids": batch["input_ids"].as_subclass(Watched)}
+
+    moves = []
+    args = arguments(accelerator_config={"non_blocking": True})
+    steps = train(trainer_for(classifier(), classes(12), args, kind=OwnStep, data_collator=collator))["steps"]
+    assert moves == [{"non_blocking": True}] * len(steps)
+
+
+def test_counts_reach_the_device_with_no_copy_from_the_host():
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            from_host = args and torch.is_tensor(args[0]) and args[0].is_cpu
+            assert not (from_host and torch.is_tensor(result) and result.is_meta), function
+            return result
+
+    device = torch.device("meta")
+    count = TrainerCount(SimpleNamespace(args=SimpleNamespace(device=device), model=None), "labels")
+    count._model_kind = id(None), False, None
+    with Copies():
+        assert count.num_items({"labels": torch.tensor([[1, -100]])}, None).is_meta
+        for terms in (3, torch.tensor(3)):
+            LossSum(skips_nan=True).add(torch.ones((), device=device), terms)
 
 
 @pytest.mark.parametrize(
