@@ -1,6 +1,8 @@
 """The Trainer's progress bar."""
 
 import math
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -9,17 +11,20 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning_ext import internals
 from lightning_ext.feed import batch_origins
 from lightning_ext.loss import TokenMeanLoss
-from rankwise.progress import Bar
+from rankwise.progress import Bar, Limits, MakeWay, Tally
 from rankwise.progress.rank_zero import print_above_bars
 
 
 class GlobalProgressBar(ProgressBar):
-    """One bar for the job, on global rank zero. Off a terminal it prints plain lines. It adds no collective.
+    """One bar for the job, on global rank zero. It adds no collective.
+
+    It shows the run in optimizer steps with its time left, the epoch beneath it, the job's throughput and padding, and
+    every value that is logged with `prog_bar=True`. Off a terminal it prints plain lines.
 
     Args:
         per_node: Whether each node shows a bar.
         interval: Off a terminal, the most seconds between plain lines.
-        unit: What to call the lengths, such as "frames".
+        unit: What to call the lengths, such as "frames". By default whole numbers are tokens, and others seconds.
 
     Example:
         >>> trainer = Trainer(callbacks=[GlobalProgressBar()])
@@ -34,12 +39,20 @@ class GlobalProgressBar(ProgressBar):
         self._is_rank_zero = False
         self._training: Bar | None = None
         self._evaluation: Bar | None = None
+        self._make_way: MakeWay | None = None
+        self._batches = 0  # trained since the bar opened
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         enabled = self._enabled
         super().setup(trainer, pl_module, stage)
         self._enabled = enabled
         self._is_rank_zero = (trainer.local_rank if self._per_node else trainer.global_rank) == 0
+        self._make_way = self._make_way or MakeWay()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._make_way is not None:
+            self._make_way.close()
+            self._make_way = None
 
     @property
     def is_enabled(self) -> bool:
@@ -55,39 +68,64 @@ class GlobalProgressBar(ProgressBar):
         if self._is_rank_zero:
             print_above_bars(*args, **kwargs)
 
-    def _bar(self, trainer: Trainer, description: str, total: float, initial: int = 0, minor: bool = False) -> Bar:
-        def metrics() -> dict[str, float]:
-            return {} if minor else {**_step_loss(trainer), **internals.shown_metrics(trainer)}
+    # Training
 
-        steps = None if math.isinf(total) else int(total)
-        return Bar(description, steps, initial, metrics=metrics, interval=self._interval, minor=minor)
-
-    def _advance(self, bar: Bar | None, trainer: Trainer, batch_idx: int, dataloader_idx: int = 0) -> None:
-        if bar is not None:
-            origins = batch_origins(trainer, dataloader_idx)
-            for loader, _ in origins:
-                bar.tally.unit = self._unit or loader.source.unit
-            bar.update(
-                steps=batch_idx + 1 - bar.tally.count,
-                real=sum(step.real_length for _, step in origins),
-                padded=sum(step.padded_length for _, step in origins),
-            )
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Only now has Lightning worked out the values that were logged for the whole of the last epoch.
+        if self._training is not None:
+            self._training.end_epoch()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        # Opened here, as a resumed epoch has no start hook.
-        if self._training is None and self.is_enabled:
-            total = _train_total(trainer, batch_idx)
-            self._training = self._bar(trainer, f"Epoch {trainer.current_epoch}", total, batch_idx)
+        # Here, as a resumed epoch has no start hook, and its length is known only once its first batch is read.
+        if self._enabled and (self._training is None or self._training.is_between_epochs):
+            self._begin_epoch(trainer, batch_idx)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._advance(self._training, trainer, batch_idx)
+        if self._training is None:
+            return
+        self._batches += 1
+        if not pl_module.automatic_optimization:
+            self._count_run(self._training, trainer, batch_idx + 1)
+        self._advance(self._training, trainer, batch_idx, steps=trainer.global_step)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._training is not None:
             self._training.close()
             self._training = None
+
+    def _begin_epoch(self, trainer: Trainer, batch_idx: int) -> None:
+        total = _limits(trainer).epoch_total(
+            steps=trainer.global_step,
+            batches=batch_idx,
+            epoch_batches=_epoch_batches(trainer),
+            accumulation=trainer.accumulate_grad_batches,
+        )
+        epoch = Tally(f"Epoch {trainer.current_epoch}", total, batch_idx)
+        if self._training is None:
+            self._training = self._bar(epoch, Tally.of_run(trainer.global_step), partial(_training_values, trainer))
+            self._batches = 0
+        else:
+            self._training.begin_epoch(epoch)
+        self._count_run(self._training, trainer, batch_idx)
+
+    def _count_run(self, bar: Bar, trainer: Trainer, batches: int) -> None:
+        assert bar.run is not None
+        steps_at_once = 1.0
+        if not trainer.lightning_module.automatic_optimization:  # `global_step` counts each optimizer's steps
+            taken = trainer.global_step - bar.run.count + bar.run.taken
+            steps_at_once = taken / self._batches if taken else 1.0
+        bar.run.total = _limits(trainer).run_total(
+            steps=trainer.global_step,
+            epoch=trainer.current_epoch,
+            batches=batches,
+            epoch_batches=_epoch_batches(trainer),
+            accumulation=trainer.accumulate_grad_batches,
+            steps_at_once=steps_at_once,
+        )
+
+    # Validation, testing and prediction
 
     def _begin_evaluation_batch(
         self,
@@ -97,13 +135,14 @@ class GlobalProgressBar(ProgressBar):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if not self.is_enabled or trainer.sanity_checking or (self._evaluation is not None and batch_idx):
+        if not self._enabled or trainer.sanity_checking or (self._evaluation is not None and batch_idx):
             return
         self._end_evaluation()
-        name, totals = _evaluation_stage(trainer)
+        title, totals = _evaluation_stage(trainer)
         totals = totals if isinstance(totals, list) else [totals]
-        name = f"{name} {dataloader_idx}" if len(totals) > 1 else name
-        self._evaluation = self._bar(trainer, name, totals[dataloader_idx], minor=trainer.state.fn == "fit")
+        title = f"{title} {dataloader_idx}" if len(totals) > 1 else title
+        values = dict if trainer.state.fn == "fit" else partial(internals.shown_metrics, trainer)
+        self._evaluation = self._bar(Tally(title, _finite(totals[dataloader_idx])), None, values)
 
     def _end_evaluation_batch(
         self,
@@ -114,7 +153,8 @@ class GlobalProgressBar(ProgressBar):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._advance(self._evaluation, trainer, batch_idx, dataloader_idx)
+        if self._evaluation is not None:
+            self._advance(self._evaluation, trainer, batch_idx, dataloader_idx)
 
     def _end_evaluation(self, *_: Any, **__: Any) -> None:
         if self._evaluation is not None:
@@ -127,7 +167,21 @@ class GlobalProgressBar(ProgressBar):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._end_evaluation()
-        self.on_train_epoch_end(trainer, pl_module)
+        self.on_train_end(trainer, pl_module)
+        self.teardown(trainer, pl_module, "")
+
+    def _bar(self, tally: Tally, run: Tally | None, values: Callable[[], Mapping[str, Any]]) -> Bar:
+        return Bar(tally, run=run, values=values, interval=self._interval, shown=self._is_rank_zero)
+
+    def _advance(
+        self, bar: Bar, trainer: Trainer, batch_idx: int, dataloader_idx: int = 0, *, steps: int | None = None
+    ) -> None:
+        if not self.is_enabled:
+            return
+        origins = batch_origins(trainer, dataloader_idx)
+        if origins and not bar.tally.taken:
+            bar.unit = self._unit or origins[0][0].source.unit
+        bar.advance(batch_idx + 1, steps=steps, batches=[step for _, step in origins])
 
 
 def _evaluation_stage(trainer: Trainer) -> tuple[str, Any]:
@@ -139,18 +193,30 @@ def _evaluation_stage(trainer: Trainer) -> tuple[str, Any]:
     return "Validation", trainer.num_val_batches
 
 
+def _training_values(trainer: Trainer) -> dict[str, float]:
+    return {**_step_loss(trainer), **internals.shown_metrics(trainer)}
+
+
 def _step_loss(trainer: Trainer) -> dict[str, float]:
-    for callback in trainer.callbacks if trainer.state.fn == "fit" else ():  # type: ignore[attr-defined]
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, TokenMeanLoss):
             return callback.weights.step_loss.shown()
     return {}
 
 
-def _train_total(trainer: Trainer, batch_idx: int) -> float:
-    total = trainer.num_training_batches
+def _limits(trainer: Trainer) -> Limits:
+    max_steps, max_epochs = (
+        None if limit in (None, -1) else limit for limit in (trainer.max_steps, trainer.max_epochs)
+    )
+    return Limits(max_steps, max_epochs)
+
+
+def _epoch_batches(trainer: Trainer) -> int | None:
+    batches = trainer.num_training_batches
     if isinstance(trainer.limit_train_batches, int):
-        total = min(total, trainer.limit_train_batches)
-    if trainer.max_steps >= 0:
-        window = trainer.accumulate_grad_batches
-        total = min(total, batch_idx - batch_idx % window + (trainer.max_steps - trainer.global_step) * window)
-    return total
+        batches = min(batches, trainer.limit_train_batches)
+    return _finite(batches)
+
+
+def _finite(batches: float) -> int | None:
+    return None if math.isinf(batches) else int(batches)

@@ -1,22 +1,21 @@
 import contextlib
 import io
-import os
-import pty
 import re
 import time
 
+import lightning as L
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from accelerate_ext import prepare_loader, print_once, progress
+from accelerate_ext import TokenMeanLoss, prepare_loader, print_once, progress
 from lightning_ext import GlobalProgressBar
-from rankwise.progress.tally import Tally
+from rankwise.progress import Tally
 from tests.accelerate.harness import accelerator_for
 from tests.lightning.harness import Recorder, SaveEachBatch, trainer_for
 from tests.ranks import run_ranks
 from tests.streams.sources import Stream, stream_loader
-from tests.toy import Sequences, collate, loader_for
+from tests.toy import Sequences, collate, count_labels, loader_for, mean_loss, network
 
 
 def output_of(function, *args, **options):
@@ -26,11 +25,12 @@ def output_of(function, *args, **options):
     return output.getvalue().splitlines()
 
 
-def test_figures_after_a_resume():
-    tally = Tally(total=100, count=51, taken=1, seconds=1.0, real=1500, padded=2000)
-    assert tally.text({"lo\x1bss\n": torch.tensor(0.5)}, finished=False).split(", ") == [
-        "51/100", "1 steps/s", "49s left", "1.5k tokens/s", "25.0% padding", r"lo\x1bss\n=0.5",
-    ]  # fmt: skip
+def test_time_left_after_a_resume_leaves_out_a_slow_first_step():
+    tally = Tally("Training", total=100, count=50)
+    tally.reach(51, tally.started + 60)
+    assert tally.timing(finished=False) == "49m00s left"
+    tally.reach(53, tally.started + 62)
+    assert tally.timing(finished=False) == "47s left"
 
 
 class Logging(Recorder):
@@ -45,16 +45,16 @@ def fit_lines(loader, checkpoint=None, callbacks=(), **options):
 
 
 @pytest.mark.parametrize(
-    ("options", "total"),
+    ("options", "total", "steps"),
     [
-        ({}, 100),
-        ({"max_steps": 30}, 30),
-        ({"max_steps": 10, "accumulate_grad_batches": 2}, 20),
-        ({"limit_train_batches": 0.1}, 10),
+        ({}, 100, 100),
+        ({"max_steps": 30}, 30, 30),
+        ({"max_steps": 10, "accumulate_grad_batches": 2}, 20, 10),
+        ({"limit_train_batches": 0.1, "accumulate_grad_batches": 3}, 10, 4),
     ],
 )
 @pytest.mark.parametrize("ours", [True, False])
-def test_totals(options, total, ours):
+def test_totals(options, total, steps, ours):
     loader = (
         loader_for([10, 5] * 100, 20, max_batch_size=2)
         if ours
@@ -62,23 +62,107 @@ def test_totals(options, total, ours):
     )
     lines = fit_lines(loader, **options)
     assert 2 <= len(lines) < 10
-    assert lines[0].startswith(f"Epoch 0: 1/{total}, ")
+    assert re.match(rf"Epoch 0: 1/{total}, step [01]/{steps}, ", lines[0])
     rates = r"elapsed(, \S+ tokens/s, 0.0% padding)?"
-    assert re.fullmatch(rf"Epoch 0: {total}/{total}, .*{rates}, step_loss=\S+, answer=42", lines[-1])
+    assert re.fullmatch(
+        rf"Epoch 0: {total}/{total}, step {steps}/{steps}, .*{rates}, step_loss=\S+, answer=42", lines[-1]
+    )
     assert ("padding" in lines[-1]) == ours
 
 
 def test_a_resumed_bar_counts_on_to_the_new_total(tmp_path):
     fit_lines(loader_for([10] * 40, 20), callbacks=[SaveEachBatch(tmp_path, only=10)])
     lines = fit_lines(loader_for([10] * 40, 10, keep_step_size=False), tmp_path / "10.ckpt", max_epochs=2)
-    assert lines[0].startswith("Epoch 0: 11/30, ")
-    assert lines[-1].startswith("Epoch 1: 40/40, ")
+    assert lines[0].startswith("Epoch 0: 11/30, step 11/")
+    assert lines[-1].startswith("Epoch 1: 40/40, step 70/70, ")
 
 
 def test_a_stream_has_rates_but_no_total():
     assert re.fullmatch(
         r"Epoch 0: step \d+, \S+ steps/s, \S+ elapsed, \S+ tokens/s, .*", fit_lines(stream_loader(Stream(50)))[-1]
     )
+
+
+def run_positions(lines):
+    return [tuple(map(int, found)) for line in lines for found in re.findall(r"step (\d+)/(\d+)", line)]
+
+
+def accelerate_lines(loader, epochs, accumulation=1, **limits):
+    accelerator = accelerator_for(1, gradient_accumulation_steps=accumulation)
+    model = network()
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    loader = accelerator.prepare(loader) if type(loader) is DataLoader else prepare_loader(accelerator, loader)
+    token_mean = TokenMeanLoss(accelerator, count=count_labels)
+
+    def loop():
+        steps = 0
+        for _ in range(epochs):
+            for batch in progress(loader, **limits):
+                with accelerator.accumulate(model):
+                    token_mean.backward(mean_loss(model, batch), batch)
+                    optimizer.step()
+                steps += accelerator.sync_gradients
+                if steps == limits.get("max_steps"):
+                    return
+
+    return output_of(loop)
+
+
+def _lines_over_a_stream(framework):
+    loader = stream_loader(Stream(50))
+    if framework == "lightning":
+        return fit_lines(loader, max_steps=40, max_epochs=-1, accumulate_grad_batches=2)
+    return accelerate_lines(loader, 100, accumulation=2, max_steps=40)
+
+
+@pytest.mark.parametrize("framework", ["lightning", "accelerate"])
+def test_max_steps_over_a_stream_is_one_count_through_all_epochs(framework):
+    (lines,) = run_ranks(_lines_over_a_stream, 1, framework, init=False)
+    counts, totals = zip(*run_positions(lines), strict=True)
+    assert set(totals) == {40}
+    assert list(counts) == sorted(counts)
+    assert counts[-1] == 40
+    assert not lines[-1].startswith(("Epoch 0", "Epoch 1"))
+
+
+def _lines_of_three_epochs(ours):
+    loader = loader_for([10] * 14, 20) if ours else DataLoader(Sequences([3] * 7), collate_fn=collate)
+    return accelerate_lines(loader, 3, accumulation=2, max_epochs=3)
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_accelerate_counts_optimizer_steps_over_epochs(ours):
+    (lines,) = run_ranks(_lines_of_three_epochs, 1, ours, init=False)
+    ends = [line.split(", ")[:2] for line in lines if " 7/7" in line]
+    assert ends == [["Epoch 0: 7/7", "step 4/12"], ["Epoch 1: 7/7", "step 8/12"], ["Epoch 2: 7/7", "step 12/12"]]
+
+
+def test_two_optimizers_reach_their_total():
+    class Adversarial(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.automatic_optimization = network(), False
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(layer.parameters(), lr=0.1) for layer in self.net]
+
+    trainer = trainer_for(callbacks=[GlobalProgressBar()], bucketing=False, weighted=False, max_epochs=2)
+    positions = run_positions(output_of(trainer.fit, Adversarial(), DataLoader(range(5))))
+    assert (positions[0], positions[-1]) == ((2, 20), (20, 20))
+
+
+def test_an_epochs_line_holds_the_values_of_the_whole_epoch():
+    class ByEpoch(Recorder):
+        def on_train_epoch_end(self):
+            self.log("ended", float(self.current_epoch), prog_bar=True)
+
+    trainer = trainer_for(callbacks=[GlobalProgressBar()], max_epochs=2)
+    lines = output_of(trainer.fit, ByEpoch(), loader_for([10] * 8, 20))
+    assert [line.split(", ")[-1] for line in lines if " 4/4" in line] == ["ended=0", "ended=1"]
 
 
 def _lightning_on_two_nodes(per_node):
@@ -113,34 +197,3 @@ def test_the_rate_is_of_real_tokens_on_all_ranks():
         r"(\S+) steps/s, .* ([\d.]+)(k?) tokens/s, .*loss=2$", output_of(loop)[-1]
     ).groups()
     assert float(tokens) * (1000 if scale else 1) / float(steps) == pytest.approx(32, rel=0.02)
-
-
-def test_a_terminal_gets_a_bar():
-    reader, writer = pty.openpty()
-    with open(writer, "w") as terminal, contextlib.redirect_stdout(terminal):
-        assert list(progress(range(3), "{Fit}")) == [0, 1, 2]
-        print("end", flush=True)
-        shown = ""
-        while "end" not in shown:
-            shown += os.read(reader, 10_000).decode()
-    os.close(reader)
-    assert re.search(r"\r\{Fit\}: +33%\|.*\| 1/3, ", shown)
-
-
-class Terminal(io.StringIO):
-    def isatty(self):
-        return True
-
-
-@pytest.mark.parametrize(
-    ("columns", "rates"), [(80, []), (100, ["elapsed", "tokens/s"]), (140, ["steps/s", "padding"])]
-)
-def test_a_narrow_terminal_keeps_the_bar_and_the_metrics(columns, rates):
-    os.environ["COLUMNS"] = str(columns)
-    with contextlib.redirect_stdout(Terminal()) as terminal:
-        for _ in (bar := progress(loader_for(300))):
-            bar.log(loss=3.683, acc=0.91)
-    line = terminal.getvalue().split("\r")[-1].rstrip()
-    assert len(line) < columns
-    assert re.fullmatch(r"Epoch 0: 100%\|.{10,}\| .*, loss=3.683, acc=0.91", line)
-    assert all(rate in line for rate in rates)

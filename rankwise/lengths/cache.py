@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from rankwise.lengths.fingerprint import file_stamp, fingerprint
 from rankwise.lengths.reads import reads_files
 from rankwise.lengths.workers import default_workers, join_chunks, measure
-from rankwise.progress import Bar, is_rank_zero
+from rankwise.progress import Bar, Tally, is_rank_zero
 
 Key = str | int | os.PathLike[str]
 Report = Callable[[int], None]
@@ -209,7 +209,7 @@ class _Entry:
 @contextmanager
 def _progress(total: int) -> Iterator[Report]:
     """Shows nothing where the lengths come from the cache."""
-    with Bar("Lengths", total, step_name="examples", shown=is_rank_zero()) as bar:
-        yield lambda done: bar.update(steps=done - bar.tally.count)
+    with Bar(Tally("Lengths", total, name="examples"), shown=is_rank_zero()) as bar:
+        yield bar.advance
         if bar.tally.taken:  # another rank may have done the last of them
-            bar.update(steps=total - bar.tally.count)
+            bar.advance(total)

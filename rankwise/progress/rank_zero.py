@@ -38,6 +38,6 @@ def print_once(
 
 
 def print_above_bars(*values: Any, **options: Any) -> None:
-    """`print`, flushed, without breaking a bar that is being drawn."""
+    """`print`, flushed, without breaking a framework's own tqdm bar. Ours makes way by itself."""
     with tqdm.external_write_mode(file=options.get("file")):
         print(*values, **{"flush": True, **options})

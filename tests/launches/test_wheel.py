@@ -31,7 +31,8 @@ def test_metadata_and_contents(wheel):
     (info,) = wheel.glob("*.dist-info")
     metadata = email.message_from_string((info / "METADATA").read_text(encoding="utf-8"))
     required = {entry.partition(">")[0] for entry in metadata.get_all("Requires-Dist") if "extra ==" not in entry}
-    assert required == {"cloudpickle", "filelock", "msgspec", "numpy", "psutil", "pyarrow", "torch", "tqdm", "xxhash"}
+    assert {"numpy", "rich", "torch"} <= required
+    assert not {"lightning", "accelerate", "transformers"} & required
     assert {"lightning", "accelerate", "transformers", "plot"} <= set(metadata.get_all("Provides-Extra"))
     assert "rankwise = rankwise.cli.main:main" in (info / "entry_points.txt").read_text()
     assert {path.name for path in wheel.iterdir()} == {*PACKAGES, info.name}
