@@ -4,6 +4,10 @@ import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+from torch.utils.data import default_collate
+
+from rankwise.loading.pack_collator import PackCollator
+from rankwise.loading.pad_collator import PadCollator
 from rankwise.planning import PlanOptions
 from rankwise.sources.workers import Examples
 
@@ -11,6 +15,7 @@ from rankwise.sources.workers import Examples
 CHECKED_BATCHES = 20
 
 _BORDER_FIELDS = ("position_ids", "cu_seq_lens_q", "seq_idx")
+_KEEP_ORDER = (PadCollator, PackCollator)  # a subclass may sort
 
 
 class LoaderCollator:
@@ -18,11 +23,16 @@ class LoaderCollator:
 
     def __init__(self, collate_fn: Callable[[Any], Any], options: PlanOptions | None) -> None:
         self.collate_fn = collate_fn
+        self.keeps_order = getattr(collate_fn, "keeps_order", type(collate_fn) in _KEEP_ORDER) or collate_fn in (
+            list,
+            len,
+            default_collate,
+        )
         self._options = options
         self._batches = 0
 
     def __call__(self, examples: Any) -> Any:
-        self._batches += 1
+        self._batches += not isinstance(examples, Examples) or len(examples) > 1  # single ones may be only trials
         if isinstance(examples, Examples) and self._batches <= CHECKED_BATCHES:
             examples.limits = self._options
         batch = self.collate_fn(examples)

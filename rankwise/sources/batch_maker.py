@@ -30,6 +30,7 @@ class MadeBatch(NamedTuple):
     indices: list[int]  # of the examples that are really in it
     skipped: list[BadExample]
     is_spare: bool = False  # none of the requested examples was left, so it holds another
+    is_ordered: bool = True  # whether `indices` goes row by row
 
 
 class BatchMaker(DatasetProxy):
@@ -61,22 +62,26 @@ class BatchMaker(DatasetProxy):
             set_dataset_epoch(self._dataset, request.epoch)
             self._epoch: int | None = request.epoch
         seed_worker(*request.seed_key)
-        made = self._make(request.indices, request.shape, request.lengths)
+        made = self._make(request.indices, request.shape, request.lengths, evaluation=request.epoch is None)
         if made.batch is not None:
             return made
         return self._spare(request)._replace(skipped=made.skipped, is_spare=True)
 
-    def _make(self, requested: list[int], shape: Sequence[int] | None, lengths: Floats | None) -> MadeBatch:
+    def _make(
+        self, requested: list[int], shape: Sequence[int] | None, lengths: Floats | None, *, evaluation: bool = False
+    ) -> MadeBatch:
         examples, indices, skipped = self._read(requested)
         if skipped and lengths is not None:
             lengths = lengths[np.isin(requested, indices)]
         # Some datasets' __getitems__ give a ready batch, which is not ours to take apart.
         if not isinstance(examples, list):
             return MadeBatch(self._collate_fn(examples), indices, skipped)
-        collated = self._collator(Examples(examples, shape, lengths), lambda place: self._name(indices[place]))
+        collated = self._collator(
+            Examples(examples, shape, lengths), lambda place: self._name(indices[place]), evaluation=evaluation
+        )
         if len(examples) == len(indices):
             indices = [indices[place] for place in collated.kept]
-        return MadeBatch(collated.batch, indices, skipped + collated.skipped)
+        return MadeBatch(collated.batch, indices, skipped + collated.skipped, is_ordered=collated.is_ordered)
 
     def _read(self, indices: list[int]) -> tuple[Any, list[int], list[BadExample]]:
         """The examples that can be read, their indices, and the others."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rankwise.sources.row_order import RowOrder
 from rankwise.sources.workers import Examples
 from rankwise.state.position import BadExample
 
@@ -33,12 +34,13 @@ class Collated(NamedTuple):
     """A batch, and what became of the examples that were meant for it."""
 
     batch: Any  # None if no example is left
-    kept: list[int]  # the places, among those examples, of the ones that are in the batch
+    kept: list[int]  # the places, among those examples, of the ones that are in the batch, row by row
     skipped: list[BadExample]
+    is_ordered: bool = True  # False if `collate_fn` reorders in a way that could not be followed
 
 
 class Collator:
-    """Calls the user's `collate_fn`, and finds the examples on which it fails and those that it drops.
+    """Calls the user's `collate_fn`, and finds the examples on which it fails, those that it drops, and their rows.
 
     Args:
         collate_fn: The user's function.
@@ -50,9 +52,27 @@ class Collator:
         self._collate_fn = collate_fn
         self._skip = skip
         self._searches_left = 0 if packed else _MOST_FRUITLESS_SEARCHES
+        self._has_fewer_rows = False
+        self._order = None if getattr(collate_fn, "keeps_order", False) else RowOrder(self._collate)
 
-    def __call__(self, examples: Examples, name_of: Callable[[int], str]) -> Collated:
+    def __call__(self, examples: Examples, name_of: Callable[[int], str], *, evaluation: bool = False) -> Collated:
         """Collates the examples. `name_of(place)` names one of them for messages, as for `unreadable`."""
+        if self._order is None or (self._has_fewer_rows and not evaluation):
+            return self._usable(examples, name_of)
+        copies = self._order.copies_if_due(examples, evaluation=evaluation)
+        collated = self._usable(examples, name_of)
+        if self._has_fewer_rows and not evaluation:
+            return collated  # no row stands for an example, so there is none to follow
+        kept = collated.kept
+        if len(kept) < len(examples):
+            examples = examples.at(kept)
+            copies = None if copies is None else [copies[place] for place in kept]
+        order = self._order.of(collated.batch, examples, copies, evaluation=evaluation)
+        if order is None:
+            return collated._replace(is_ordered=False)
+        return collated._replace(kept=[kept[place] for place in order])
+
+    def _usable(self, examples: Examples, name_of: Callable[[int], str]) -> Collated:
         kept = list(range(len(examples)))
         skipped = []
         try:
@@ -64,8 +84,7 @@ class Collator:
                 raise
             skipped = [unreadable(name_of(place), own, skip=True) for place, own in errors.items()]
             kept = [place for place in kept if place not in errors]
-            lengths = None if examples.lengths is None else examples.lengths[kept]
-            examples = Examples([examples[place] for place in kept], examples.shape, lengths)
+            examples = examples.at(kept)
             batch = self._collate(examples)
         if is_empty(batch, examples=len(examples)):
             return Collated(None, [], skipped)
@@ -73,8 +92,11 @@ class Collator:
         return Collated(batch, [place for at, place in enumerate(kept) if at not in dropped], skipped)
 
     def _collate(self, examples: Examples) -> Any:
-        # A copy, as the function may sort or empty its list.
-        return self._collate_fn(Examples(examples, examples.shape, examples.lengths)) if examples else None
+        try:
+            # A copy, as the function may sort or empty its list.
+            return self._collate_fn(Examples(examples, examples.shape, examples.lengths)) if examples else None
+        except StopIteration as error:  # a DataLoader would take it for the end of the data
+            raise RuntimeError("collate_fn raised StopIteration.") from error
 
     def _errors_alone(self, examples: Examples) -> dict[int, Exception]:
         """The error of each example that cannot be collated even alone, by its place."""
@@ -102,6 +124,7 @@ class Collator:
             return dropped
         # This function's rows are not examples, and searching every batch would double its work.
         self._searches_left -= 1
+        self._has_fewer_rows = True
         return missing
 
     def _is_dropped_alone(self, example: Any) -> bool:

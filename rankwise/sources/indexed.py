@@ -20,6 +20,7 @@ from rankwise.sources.indexable import check_indexable, check_one_length_each
 from rankwise.sources.mixed.planner import WorstBatches
 from rankwise.sources.mixed.repeats import AnyPlanner, planner_for
 from rankwise.sources.planned import PlannedRows, ScheduleProgress, continue_schedule, saved_bits
+from rankwise.sources.row_order import without_order
 from rankwise.sources.workers import WorkerPool, set_dataset_epoch
 from rankwise.state.position import Position, StepInfo
 
@@ -88,7 +89,8 @@ class IndexedSource(Source):
                 yield asked[-1]
 
         for row, made in enumerate(self._load(requests(), context, seed_key), first_row):
-            yield self._describe(schedule, row, context.rank, asked.popleft(), made), made.batch
+            step = self._describe(schedule, row, context.rank, asked.popleft(), made)
+            yield step if made.is_ordered else without_order(step), made.batch
 
     def batch_maker(self, collate_fn: Callable[[Any], Any], *, skip: bool) -> BatchMaker:
         """What turns a request for a batch of this dataset into the batch."""

@@ -124,6 +124,11 @@ class Examples(list[Any]):
         self.lengths = lengths
         self.limits: PlanOptions | None = None
 
+    def at(self, places: list[int]) -> "Examples":
+        """Some of the examples, with what is known of them."""
+        lengths = None if self.lengths is None else self.lengths[places]
+        return Examples([self[place] for place in places], self.shape, lengths)
+
 
 def ignore_inherited_objects() -> None:
     """Keeps a forked worker's garbage collector from walking, and so copying, all of its parent's objects."""

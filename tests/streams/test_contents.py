@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rankwise import PositionError
-from rankwise.sources.streams.contents import describe
+from rankwise.sources.contents import describe
 from tests.streams.sources import resumed, saved, shard_loader, take
 from tests.toy import ids_in
 

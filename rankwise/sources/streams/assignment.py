@@ -10,8 +10,8 @@ from typing import Any
 from rankwise.planning.arrays import divide_up
 from rankwise.planning.options import whole_number
 from rankwise.sources.base import ReadContext
+from rankwise.sources.contents import describe
 from rankwise.sources.streams import libraries
-from rankwise.sources.streams.contents import describe
 from rankwise.sources.streams.cursors import Cursor, LaneSpec
 from rankwise.sources.streams.datasets import IndexedStream, ShardStream, Stream
 from rankwise.sources.streams.reading_pool import Readers

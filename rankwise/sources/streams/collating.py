@@ -12,7 +12,8 @@ import numpy as np
 from rankwise.planning.arrays import Floats
 from rankwise.sources.base import Batches, ReadContext
 from rankwise.sources.collating import Collated, Collator
-from rankwise.sources.streams.contents import pack, unpack
+from rankwise.sources.contents import pack, unpack
+from rankwise.sources.row_order import without_order
 from rankwise.sources.workers import DatasetProxy, Examples, WorkerPool, ignore_inherited_objects, seed_worker
 from rankwise.state.position import StepInfo
 
@@ -33,6 +34,7 @@ class _Job(NamedTuple):
     examples: list[Any]
     lengths: Floats | None
     keys: list[Any]
+    evaluation: bool = False
 
 
 class _BatchMaker(DatasetProxy):
@@ -47,7 +49,9 @@ class _BatchMaker(DatasetProxy):
         examples = [unpack(example) for example in job.examples]
         if job.lengths is None:
             (examples,) = examples
-        return self._collator(Examples(examples, None, job.lengths), lambda place: f"example {job.keys[place]}")
+        return self._collator(
+            Examples(examples, None, job.lengths), lambda place: f"example {job.keys[place]}", evaluation=job.evaluation
+        )
 
 
 class Collators:
@@ -79,7 +83,7 @@ class Collators:
             for number, batch in enumerate(planned, first_number):
                 asked.append(batch._replace(examples=[]))
                 examples = [pack(each) for each in batch.examples] if context.workers.num_workers else batch.examples
-                yield _Job((*seed_key, number), examples, batch.lengths, batch.step.indices)
+                yield _Job((*seed_key, number), examples, batch.lengths, batch.step.indices, context.evaluation)
 
         is_first = True
         with closing(self._pool.answer(jobs(), make_maker, context.workers, seed_key)) as answers:
@@ -90,7 +94,7 @@ class Collators:
                 if batch is None and is_first:
                     batch = _make_filler(step, spares(), make_maker(), seed_key)
                 is_first = False
-                yield step, batch
+                yield step if collated.is_ordered else without_order(step), batch
 
 
 def _as_collated(planned: Planned, collated: Collated) -> StepInfo:
@@ -98,7 +102,7 @@ def _as_collated(planned: Planned, collated: Collated) -> StepInfo:
     step = planned.step
     if not step.filler:
         step.skipped = [*step.skipped, *collated.skipped]
-    if collated.batch is None or len(collated.kept) == len(step.indices):
+    if collated.batch is None:
         return step
     if planned.lengths is None:
         step.own_length *= len(collated.kept) / len(step.indices)

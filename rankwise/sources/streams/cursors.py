@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rankwise.sources.streams.contents import FINGERPRINTS
+from rankwise.sources.contents import FINGERPRINTS
 from rankwise.state.position import BadExample
 
 

@@ -4,11 +4,12 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from rankwise.planning.seeds import shared_stream
+from rankwise.sources.contents import describe
 from rankwise.sources.streams import libraries
-from rankwise.sources.streams.contents import describe
 from rankwise.sources.streams.cursors import LaneSpec
 from rankwise.sources.workers import set_dataset_epoch
 
@@ -90,7 +91,7 @@ class _OpenedDataset(Opened):
         saved = copy.deepcopy(cursor.state) or {}
         if saved.get("dataset") is not None and libraries.is_stateful(dataset):
             dataset.load_state_dict(saved["dataset"])
-        super().__init__(iter(dataset), cursor.state_read if saved else 0, opening)
+        super().__init__(_iterate(dataset), cursor.state_read if saved else 0, opening)
         if saved.get("iterator") is not None and libraries.is_stateful(self.iterator):
             self.iterator.load_state_dict(saved["iterator"])
         self._may_be_at_end = was_rewound
@@ -111,6 +112,20 @@ class _OpenedDataset(Opened):
             del holders["dataset" if self.opening is None else "iterator"]
         states = {name: holder.state_dict() for name, holder in holders.items() if libraries.is_stateful(holder)}
         return copy.deepcopy(states) or None
+
+
+def _iterate(dataset: Any) -> Iterator[Any]:
+    """Python would end a dataset with no `__iter__` at the first example that raises IndexError or StopIteration."""
+    if hasattr(dataset, "__iter__") or not hasattr(dataset, "__len__"):
+        return iter(dataset)
+    return map(partial(_example_at, dataset), range(len(dataset)))
+
+
+def _example_at(dataset: Any, index: int) -> Any:
+    try:
+        return dataset[index]
+    except StopIteration as error:  # it would pass for the end of the data
+        raise RuntimeError("__getitem__ raised StopIteration.") from error
 
 
 def tell_epoch(dataset: Any, lane: LaneSpec) -> None:
@@ -134,7 +149,7 @@ class IndexedStream(Stream):
         self._walks.clear()  # the dataset's size may have changed
         first = lane.cursor.read - lane.cursor.read % lane.block
         indices = (self._index(lane, place) for place in self._places(lane)[first:])
-        return Opened(map(self.dataset.__getitem__, indices), first)
+        return Opened(map(partial(_example_at, self.dataset), indices), first)
 
     def key(self, lane: LaneSpec, position: int) -> Any:
         return self._owner(lane) + self._index(lane, self._places(lane)[position])
@@ -175,7 +190,7 @@ class ShardStream(Stream):
     def open(self, lane: LaneSpec) -> Opened:
         examples = self._read(self.dataset[lane.cursor.shard])
         tell_epoch(examples, lane)
-        return Opened(iter(examples))
+        return Opened(_iterate(examples))
 
     def surroundings(self) -> AbstractContextManager[Any]:
         return libraries.as_only_worker()

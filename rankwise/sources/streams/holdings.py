@@ -7,8 +7,8 @@ import numpy as np
 
 from rankwise.planning.arrays import Ints
 from rankwise.planning.cost import both_sides
+from rankwise.sources.contents import pack
 from rankwise.sources.streams.buffers import Buffer
-from rankwise.sources.streams.contents import pack
 from rankwise.sources.streams.cursors import Item
 from rankwise.sources.streams.exchange import Exchange
 from rankwise.sources.streams.rounds import RoundSchedule

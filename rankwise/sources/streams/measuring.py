@@ -8,7 +8,7 @@ from typing import Any
 from rankwise.planning import PlanOptions, as_lengths
 from rankwise.planning.arrays import Floats
 from rankwise.planning.planner import check_lengths
-from rankwise.sources.streams.contents import describe
+from rankwise.sources.contents import describe
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.planning.arrays import Ints
-from rankwise.sources.streams.contents import FINGERPRINTS
+from rankwise.sources.contents import FINGERPRINTS
 from rankwise.sources.streams.cursors import Item
 from rankwise.sources.streams.exchange import StreamError
 

@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 
 from rankwise.planning import as_lengths
 from rankwise.progress import Bar, is_rank_zero
-from rankwise.sources.streams.contents import pack
+from rankwise.sources.contents import pack
 from rankwise.sources.streams.cursors import Item, LaneSpec
 from rankwise.sources.streams.datasets import Opened, Stream
 from rankwise.sources.streams.measuring import Measuring

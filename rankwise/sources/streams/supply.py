@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rankwise.planning.arrays import Bools
-from rankwise.sources.streams.contents import FINGERPRINTS
+from rankwise.sources.contents import FINGERPRINTS
 from rankwise.sources.streams.cursors import Cursor, Item, LaneSpec, Span, checksum_of
 from rankwise.sources.streams.exchange import NotRepeatedError, StreamError
 from rankwise.sources.streams.overlap import Sample
