@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from rankwise.sources.row_order import RowOrder
 from rankwise.sources.workers import Examples
@@ -150,6 +151,8 @@ def is_empty(batch: Any, *, examples: int) -> bool:
 
 def _row_counts(batch: Any, examples: int) -> set[int]:
     """How many rows each part of a batch has."""
+    if isinstance(batch, PackedSequence):
+        return {int(batch.batch_sizes[0])}
     if isinstance(batch, (torch.Tensor, np.ndarray)):
         return {len(batch)} if batch.ndim else set()
     if isinstance(batch, Mapping):
