@@ -5,5 +5,6 @@ from rankwise.extras import require
 require("bucketed and BucketTrainer", "transformers", extra="transformers")
 
 from accelerate_ext.trainer.classes import BucketTrainer, bucketed
+from accelerate_ext.trainer.progress import GlobalProgressBar
 
-__all__ = ["BucketTrainer", "bucketed"]
+__all__ = ["BucketTrainer", "GlobalProgressBar", "bucketed"]

@@ -17,6 +17,7 @@ from accelerate_ext.trainer.loaders import Loaders, to_device
 from accelerate_ext.trainer.losses import TrainerCount
 from accelerate_ext.trainer.measuring import Lengths
 from accelerate_ext.trainer.overriding import overridden
+from accelerate_ext.trainer.progress import replace_stock_bar
 from accelerate_ext.trainer.refusals import refuse_class, refuse_settings
 from accelerate_ext.trainer.run import TrainingRun
 from rankwise.loading.loader import Loader
@@ -65,6 +66,7 @@ class BucketedTrainer(internals.PrivateOverrides):
         super().__init__(*args, **kwargs)
         internals.check_private_names(self)
         refuse_settings(self)
+        replace_stock_bar(self)
         # A trainer that tokenizes, filters or shuffles its dataset makes a new one.
         self.bucket_loaders.is_given_dataset = any(self.train_dataset is given for given in (*args, *kwargs.values()))
 

@@ -20,6 +20,7 @@ from accelerate_ext.trainer.loaders import to_device
 from accelerate_ext.trainer.losses import TrainerLoss
 from accelerate_ext.trainer.memory import MemoryWatch
 from accelerate_ext.trainer.overriding import overridden, uneven_batch
+from accelerate_ext.trainer.progress import close_bar
 from accelerate_ext.trainer.trl_figures import TrlFigures
 from rankwise.loading.loader import Loader
 from rankwise.planning.arrays import divide_up
@@ -70,6 +71,7 @@ class TrainingRun:
             stack.enter_context(overridden(trainer, "training_step", training_step))
             backward = partial(self._backward, trainer.accelerator.backward)
             stack.enter_context(overridden(trainer.accelerator, "backward", backward))
+            stack.callback(close_bar, trainer)
             stack.callback(self._close_loader)
             yield self
 
