@@ -2,8 +2,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHON ?= python3
 NCCL_VENV ?= .venv-nccl
+OLDEST_VENV ?= .venv-oldest
 
-.PHONY: demo test test-slow test-deepspeed test-nccl test-gpu soak lint bench
+.PHONY: demo test test-slow test-oldest test-deepspeed test-nccl test-gpu soak lint docs bench
 
 demo: $(VENV)/.demo
 	$(BIN)/rankwise demo $(ARGS)
@@ -13,6 +14,9 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.slow
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-oldest: $(OLDEST_VENV)/.installed
+	$(OLDEST_VENV)/bin/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 test-deepspeed: $(VENV)/.test $(VENV)/.deepspeed
 	PYTHONPATH=$(abspath $(VENV))/deepspeed $(BIN)/pytest -m slow -k deepspeed -rs $(ARGS)
@@ -33,6 +37,9 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.docs
+	$(BIN)/zensical build --clean --strict
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -56,10 +63,19 @@ $(NCCL_VENV)/.installed: setup.cfg
 	$(NCCL_VENV)/bin/pip install -q --no-compile torch==2.14.1 -e ".[lightning,accelerate]" hypothesis pytest pytest-timeout
 	touch $@
 
+# The main floors in setup.cfg become pins, such as torch==2.8. That torch is a CUDA build, 7 GB with its libraries.
+# Recent releases of pyarrow need numpy 2, and do not tell pip so.
+$(OLDEST_VENV)/.installed: setup.cfg
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	sed -nE 's/^ +(torch|numpy|lightning|torchmetrics|accelerate|transformers|rich)>=([0-9.]+)$$/\1==\2/p' setup.cfg \
+		> $(OLDEST_VENV)/floors.txt
+	$(OLDEST_VENV)/bin/pip install -q --no-compile -r $(OLDEST_VENV)/floors.txt "pyarrow<22" -e ".[test]"
+	touch $@
+
 $(VENV)/.demo: setup.cfg $(VENV)/.torch
 	$(BIN)/pip install -q -e ".[lightning]"
 	touch $@
 
-$(VENV)/.test $(VENV)/.slow $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: setup.cfg $(VENV)/.torch
+$(VENV)/.test $(VENV)/.slow $(VENV)/.lint $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: setup.cfg $(VENV)/.torch
 	$(BIN)/pip install -q -e ".[$*]"
 	touch $@
