@@ -2,10 +2,17 @@
 
 import contextlib
 import io
-import statistics
+import os
+import pty
+import subprocess
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import cycle, islice, permutations
+from typing import TextIO
 
 import lightning as L
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
@@ -18,7 +25,11 @@ from benchmarks.tables import heading, row
 from lightning_ext.demo import quieten
 from rankwise import BucketLoader, DistributedBucketSampler, PadCollator
 
-STEP_SECONDS, ROUNDS = 0.05, 24
+STEP_SECONDS = 0.05
+ROUNDS = 6  # one for each order of the three kinds of run
+WARM_UP_STEPS = 3  # DDP rebuilds its buckets in these
+TIMED_STEPS = 40  # a multiple of ten, as `step_loss` is summed every tenth
+KINDS = ("plain", "in a log", "on a terminal")
 
 
 class Steady(L.LightningModule):
@@ -26,12 +37,16 @@ class Steady(L.LightningModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self.layer, self.starts = torch.nn.Linear(64, 64), []
+        self.layer = torch.nn.Linear(64, 64)
+        self.clocks = []  # at each step's start: the time, and the process's CPU time outside the spinning
+        self.spun = 0.0
 
     def forward(self, batch: dict) -> torch.Tensor:
-        self.starts.append(time.perf_counter())
-        while time.perf_counter() < self.starts[-1] + STEP_SECONDS:
+        start, thread_start = time.perf_counter(), time.thread_time()
+        self.clocks.append((start, time.process_time() - self.spun))
+        while time.perf_counter() < start + STEP_SECONDS:
             pass
+        self.spun += time.thread_time() - thread_start
         return self.layer(torch.ones(64)).square().mean()
 
     def training_step(self, batch: dict, batch_idx: int) -> torch.Tensor:
@@ -49,46 +64,69 @@ def through_lightning(module: Steady, loader: DataLoader, ours: bool) -> None:
     ]
     quiet = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False, "enable_progress_bar": ours}
     job = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "use_distributed_sampler": False, "max_epochs": 1}
-    L.Trainer(callbacks=callbacks if ours else [], **job, **quiet).fit(module, loader)
+    steps = WARM_UP_STEPS + TIMED_STEPS + 1
+    L.Trainer(callbacks=callbacks if ours else [], max_steps=steps, **job, **quiet).fit(module, loader)
 
 
 def through_accelerate(module: Steady, loader: DataLoader, ours: bool) -> None:
     accelerator = Accelerator(cpu=True)
     model, optimizer = accelerator.prepare(module, module.configure_optimizers())
     token_mean = accelerate_ext.TokenMeanLoss(accelerator, count="labels")
-    for batch in accelerate_ext.progress(accelerate_ext.prepare_loader(accelerator, loader)) if ours else loader:
+    if ours:
+        loader = accelerate_ext.progress(accelerate_ext.prepare_loader(accelerator, loader), max_epochs=1)
+    for batch in loader:
         with accelerator.accumulate(model):
             token_mean.backward(model(batch), batch) if ours else accelerator.backward(model(batch))
             optimizer.step()
             optimizer.zero_grad()
+        if len(module.clocks) > WARM_UP_STEPS + TIMED_STEPS:
+            break
+
+
+@contextlib.contextmanager
+def _terminal() -> Iterator[TextIO]:
+    """A pseudo-terminal that another process reads."""
+    reader, writer = pty.openpty()
+    with subprocess.Popen(["cat"], stdin=reader, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
+        os.close(reader)
+        with open(writer, "w", encoding="utf-8") as terminal:
+            yield terminal
 
 
 def _measure() -> dict:
+    """By framework and kind of run, each round's mean time and CPU time of a step."""
     quieten()
-    lengths = long_tailed(1000)
-    data, times = [{"labels": torch.zeros(length, dtype=torch.long)} for length in lengths], {}
-    for round in range(ROUNDS):
-        for name, framework in (("Lightning", through_lightning), ("Accelerate", through_accelerate)):
-            loader = BucketLoader(data, lengths, max_tokens=8192, collate_fn=PadCollator(), seed=0)
-            same = list(DistributedBucketSampler(lengths, max_tokens=8192, seed=0))
-            for ours in (round % 2 == 0, round % 2 == 1):
-                with contextlib.redirect_stdout(io.StringIO()):
-                    framework(
-                        module := Steady(),
-                        loader if ours else DataLoader(data, batch_sampler=same, collate_fn=PadCollator()),
-                        ours,
-                    )
-                starts = module.starts[3:]  # DDP rebuilds its buckets in the first steps
-                times.setdefault(name, ([], []))[ours].append((starts[-1] - starts[0]) / (len(starts) - 1))
-    return times
+    os.environ["TERM"] = "xterm"
+    lengths = long_tailed(4000)
+    data = [{"labels": torch.zeros(length, dtype=torch.long)} for length in lengths]
+    same = list(DistributedBucketSampler(lengths, max_tokens=8192, seed=0))
+    times = defaultdict(list)
+    with _terminal() as terminal:
+        for kinds in islice(cycle(permutations(KINDS)), ROUNDS):
+            for name, framework in (("Lightning", through_lightning), ("Accelerate", through_accelerate)):
+                for kind in kinds:
+                    if kind == "plain":
+                        loader = DataLoader(data, batch_sampler=same, collate_fn=PadCollator())
+                    else:
+                        loader = BucketLoader(data, lengths, max_tokens=8192, collate_fn=PadCollator(), seed=0)
+                    with contextlib.redirect_stdout(terminal if kind == "on a terminal" else io.StringIO()):
+                        framework(module := Steady(), loader, kind != "plain")
+                    first, last = np.array(module.clocks)[[WARM_UP_STEPS, WARM_UP_STEPS + TIMED_STEPS]]
+                    times[name, kind].append((last - first) / TIMED_STEPS)
+    return dict(times)
 
 
 def run() -> None:
-    heading(
-        "Cost of a 50 ms step, 2 ranks", "Framework", "Plain, ms", "rankwise, ms", "Added", "Middle half of the pairs"
-    )
-    for name, runs in on_ranks(2, _measure)[0].items():
-        plain, ours = map(statistics.median, runs)
-        # Each pair ran back to back, which takes the machine's drift out of its ratio.
-        low, middle, high = statistics.quantiles((second / first - 1 for first, second in zip(*runs, strict=True)))
-        row(name, f"{plain * 1e3:.2f}", f"{ours * 1e3:.2f}", f"{middle:.2%}", f"{low:.2%} to {high:.2%}")
+    columns = ("Plain, ms", "Added time", "Middle half of the rounds", "Added CPU time, ms", "Of 50 ms")
+    heading("Cost of a 50 ms step, 2 ranks", "Framework", "Bar", *columns)
+    times = on_ranks(2, _measure)[0]  # of the rank that draws
+    for name in ("Lightning", "Accelerate"):
+        plain = np.array(times[name, "plain"])
+        for kind in KINDS[1:]:
+            # A round's runs were back to back, which takes the machine's drift out of their difference.
+            added = np.array(times[name, kind]) - plain
+            low, middle, high = np.quantile(added[:, 0] / plain[:, 0], [0.25, 0.5, 0.75])
+            cpu = np.median(added[:, 1])
+            spread = f"{low:.2%} to {high:.2%}"
+            plain_ms = f"{np.median(plain[:, 0]) * 1e3:.2f}"
+            row(name, kind, plain_ms, f"{middle:.2%}", spread, f"{cpu * 1e3:.3f}", f"{cpu / STEP_SECONDS:.2%}")
