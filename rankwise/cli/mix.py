@@ -8,8 +8,8 @@ import numpy as np
 
 from rankwise.lengths.manifests import Manifest
 from rankwise.planning import EpochPlan, PlanOptions
+from rankwise.planning.checks import check_lengths
 from rankwise.planning.cost import both_sides
-from rankwise.planning.planner import check_lengths
 from rankwise.sources.mix import Mix
 from rankwise.sources.mixed.planner import MixPlanner, usable_examples
 from rankwise.sources.mixed.quotas import quotas_of
@@ -42,7 +42,9 @@ def first_epoch(mix: Mix, options: PlanOptions, ranks: int, seed: int) -> tuple[
     check_lengths(mix.lengths, options)
     planner = MixPlanner(quotas_of(mix, usable_examples(mix.lengths, options)), mix.lengths, options, ranks)
     seen = planner.seen_before(seed, epoch=0)
-    return planner.plan(planner.draw(seen, seed, epoch=0), seen, seed, epoch=0), planner.of_slots.accumulation
+    draws = planner.draw(seen, seed, epoch=0)
+    planner = planner.for_draws(draws, [np.arange(len(mix))[span] for span in mix.spans.values()], steps_done=0)
+    return planner.plan(draws, seen, seed, epoch=0), planner.of_slots.accumulation
 
 
 def mix_summary(mix: Mix, plan: EpochPlan) -> list[dict[str, Any]]:

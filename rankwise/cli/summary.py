@@ -11,7 +11,7 @@ from rankwise.cli.stock import stock_epoch
 from rankwise.lengths.manifests import Manifest
 from rankwise.planning import EpochPlan, PlanOptions, Usage, measure_plan, skew
 from rankwise.planning.arrays import Floats, Ints, bounds_of, divide_up
-from rankwise.planning.cost import example_costs, over_budget, padded_lengths, side_costs
+from rankwise.planning.cost import both_sides, example_memory, over_budget, padded_lengths
 from rankwise.sources.mix import Mix
 from rankwise.sources.mixed.repeats import planner_for
 
@@ -106,10 +106,8 @@ def _outliers(costs: Floats) -> Ints:
 
 def _outlier_summary(manifests: Sequence[Manifest], lengths: Floats, options: PlanOptions) -> Summary:
     padded = padded_lengths(lengths, options)
-    costs = example_costs(padded, options)
-    outliers = _outliers(costs)
-    if isinstance(options.max_tokens, tuple):
-        costs = side_costs(padded, options)
+    costs = example_memory(padded, options)
+    outliers = _outliers(both_sides(costs))
 
     file_starts = bounds_of(np.array([len(manifest.lengths) for manifest in manifests]))
     longest = []

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from rankwise.distributed.membership import Membership
 from rankwise.loading.loader import Batch, Loader
 from rankwise.planning import Buckets, FixedShapes, PlanOptions
-from rankwise.planning.options import Order, Oversize
+from rankwise.planning.options import Cost, Order, Oversize, QuadraticLength
 from rankwise.sources.base import OnMismatch
 from rankwise.sources.indexed import IndexedSource
 from rankwise.sources.mix import Mix
@@ -18,21 +18,29 @@ from rankwise.sources.workers import WorkerOptions
 
 
 class BucketLoader(Loader[Batch]):
-    """Loads batches of like length within a budget, with every example once an epoch over all ranks.
+    """Loads batches of like length, with every example once an epoch over all ranks.
 
     It resumes exactly, on any number of ranks, and can be built before the process group exists. Every rank must
     iterate. docs/batching.md says more about each option.
 
     Args:
         dataset: Anything that can be read by index, or a `Mix` of such datasets, for which `lengths` is `mix.lengths`.
-        lengths: One length for each example, or two for two-sided data, in tokens, frames or seconds.
-        max_tokens: The budget of one batch, padding counted. A pair limits each side.
-        step_tokens: The budget of one optimizer step over all ranks. With it, the run is the same on any ranks.
+        lengths: One length for each example, or one for each of its sides, in tokens, frames or seconds. With `groups`
+            whose examples are each of one size, it may be left out.
+        batch_size: The mean number of examples in a batch. An epoch then has as many batches as random ones of
+            that size would make, and none takes more memory than the largest of those could.
+        max_tokens: The most memory for one batch: its examples times its longest. Several numbers limit each side.
+            Without `batch_size` and `step_tokens`, every batch is filled up to it.
+        step_tokens: The real tokens of an optimizer step, at most. With it, the run is the same on any ranks.
         order: How batches are dealt to steps. "stratified" makes each step a fair sample of all lengths.
         shuffle: False gives the same batches for any seed and epoch.
         packed: Whether the budget is for the summed length, as `collate_fn` joins examples and pads nothing.
-        quadratic_length: With q, an example of length n costs n + n*n/q, as under attention.
-        max_batch_size: The most examples in a batch.
+        quadratic_length: With q, ranks are matched as if an example of length n took the time n + n*n/q.
+            "auto" measures that on the first steps of the run.
+        max_batch_size: The most examples in a batch. If it equals `batch_size`, batches are full and never cut.
+        groups: A label for each example, or "sources" for those of a `Mix`. A batch holds one group.
+        sync_groups: Whether all ranks hold the same group at the same time.
+        cost: Gives the memory and time of one row, from an array of padded lengths for each side.
         oversize: What becomes of an example that is over the budget.
         buckets: Buckets that you set by hand, or a fixed number of shapes.
         costliest_first: Whether each epoch starts with the steps that are most likely to run out of memory.
@@ -61,15 +69,19 @@ class BucketLoader(Loader[Batch]):
     def __init__(
         self,
         dataset: Any,
-        lengths: ArrayLike,
+        lengths: ArrayLike | None = None,
         *,
-        max_tokens: float | Sequence[float],
+        batch_size: int | None = None,
+        max_tokens: float | Sequence[float] | None = None,
         step_tokens: float | Sequence[float] | None = None,
         order: Order = "stratified",
         shuffle: bool = True,
         packed: bool = False,
-        quadratic_length: float | None = None,
+        quadratic_length: QuadraticLength = None,
         max_batch_size: int | None = None,
+        groups: Any = None,
+        sync_groups: bool = False,
+        cost: Cost | None = None,
         oversize: Oversize = "error",
         buckets: Buckets | FixedShapes | None = None,
         costliest_first: bool = False,
@@ -89,6 +101,7 @@ class BucketLoader(Loader[Batch]):
         persistent_workers: bool = False,
     ) -> None:
         options = PlanOptions(
+            batch_size=batch_size,
             max_tokens=max_tokens,
             step_tokens=step_tokens,
             order=order,
@@ -96,6 +109,8 @@ class BucketLoader(Loader[Batch]):
             packed=packed,
             quadratic_length=quadratic_length,
             max_batch_size=max_batch_size,
+            sync_groups=sync_groups,
+            cost=cost,
             oversize=oversize,
             buckets=buckets,
             costliest_first=costliest_first,
@@ -109,9 +124,9 @@ class BucketLoader(Loader[Batch]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
         )
-        is_mix = isinstance(dataset, Mix)
+        source = MixedSource if isinstance(dataset, Mix) else IndexedSource
         super().__init__(
-            MixedSource(dataset, lengths, options) if is_mix else IndexedSource(dataset, lengths, options),
+            source(dataset, lengths, options, groups),
             Membership(num_replicas, rank, seed),
             workers,
             collate_fn=collate_fn,

@@ -20,6 +20,8 @@ PACKED_BUT_PADDED = (
 
 def check_size(size: float, examples: int, limits: PlanOptions) -> None:
     """Raises if a batch of this size, in the unit of the lengths, is far over the budget."""
+    if limits.max_tokens is None or limits.cost is not None:
+        return  # no budget is in the unit of the lengths
     may_be_over = examples == 1 and limits.oversize == "alone"
     if size > _TOLERANCE * np.sum(limits.max_tokens) and not may_be_over:
         raise ValueError(

@@ -53,7 +53,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
         self.source = source
         self.membership = membership
         self.on_mismatch = on_mismatch
-        self.sizing = StepSizing(source.options, keep=keep_step_size)
+        self.sizing = StepSizing(source, keep=keep_step_size)
         self.skipped = SkippedExamples(skip_bad_examples)
         self.start = Position(0)  # of the pass in progress, or else of the next
         self.tracker = Tracker(self.start)

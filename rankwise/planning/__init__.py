@@ -2,7 +2,7 @@
 
 from rankwise.planning.lengths import as_lengths
 from rankwise.planning.measures import Usage, mates_again, measure, measure_plan, skew
-from rankwise.planning.options import Buckets, FixedShapes, Order, Oversize, PlanOptions, StepSize
+from rankwise.planning.options import Buckets, FixedShapes, Order, Oversize, PlanOptions, StepSize, TimeRates
 from rankwise.planning.plan import EpochPlan
 from rankwise.planning.planner import Planner
 
@@ -15,6 +15,7 @@ __all__ = [
     "PlanOptions",
     "Planner",
     "StepSize",
+    "TimeRates",
     "Usage",
     "as_lengths",
     "mates_again",

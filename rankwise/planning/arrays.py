@@ -1,6 +1,6 @@
 """Array types, and a sort that gives the same order on every machine."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.signedinteger[Any]]
 Bools = NDArray[np.bool_]
+Whole = TypeVar("Whole", int, Ints)
 
 
 def index_type(count: int) -> type[np.signedinteger[Any]]:
@@ -99,5 +100,6 @@ def sort_within_groups(values: Floats, bounds: Ints) -> Ints:
     return falling[ascending(group_numbers(bounds)[falling])]
 
 
-def divide_up(count: int, divisor: int) -> int:
+def divide_up(count: Whole, divisor: int) -> Whole:
+    """The quotient, rounded up."""
     return -(-count // divisor)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rankwise.planning.arrays import Floats, run_starts
-from rankwise.planning.cost import side_costs
+from rankwise.planning.cost import example_costs
 from rankwise.planning.options import PlanOptions
 
 
@@ -14,14 +14,14 @@ def least_padding_edges(lengths: Floats, count: int, options: PlanOptions, candi
     """
     ordered = np.sort(lengths)
     edges = ordered[run_starts(ordered)]
-    if len(edges) <= count:
-        return edges
+    if len(edges) <= count or count == 1:
+        return edges[-count:]
     if len(edges) > candidates:
         by_share = ordered[np.linspace(0, len(ordered) - 1, candidates // 2).astype(np.int64)]
         by_length = edges[np.searchsorted(edges, np.linspace(edges[0], edges[-1], candidates // 2))]
         edges = np.union1d(by_share, by_length)
     below = np.searchsorted(ordered, edges, side="right")
-    costs = side_costs(edges, options)
+    costs = example_costs(edges, options)
     # bucket[j, i] is the cost of the examples above edge i when they are padded to edge j.
     bucket = (below[:, None] - below[None, :]) * costs[:, None]
     bucket[np.triu_indices(len(edges), 1)] = np.inf

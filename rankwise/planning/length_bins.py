@@ -1,7 +1,7 @@
 """Sorts examples into length bins, so that later stages work on a few thousand bins and not on examples.
 
 A bin holds examples of nearly one length. A bucket is a run of bins, and no batch mixes two buckets. By default
-all bins are one bucket. Explicit `Buckets` make several, and so do the strips of two-sided data.
+all bins are one bucket. Explicit `Buckets` make several, and so do groups and the strips of two-sided data.
 """
 
 from dataclasses import dataclass, replace
@@ -9,9 +9,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, sort_exactly
-from rankwise.planning.cost import example_costs, over_budget, padded_lengths, size_limits
+from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, group_numbers, run_starts, sort_exactly
+from rankwise.planning.cost import both_sides, example_costs, over_budget, padded_lengths, size_limits
 from rankwise.planning.edges import least_padding_edges
+from rankwise.planning.groups import members_by_group
 from rankwise.planning.lengths import show
 from rankwise.planning.options import Buckets, FixedShapes, PlanOptions
 
@@ -19,6 +20,7 @@ from rankwise.planning.options import Buckets, FixedShapes, PlanOptions
 _BIN_WIDTH = 0.002
 _TWO_SIDED_BIN_WIDTH = 0.02
 _MOST_STRIPS = 48
+_MOST_BINS_JOINED = 10
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,14 @@ class LengthBins:
     stops: Ints  # where each bin ends in `order`
     bucket_stops: Ints  # where each bucket ends, in bins
     longest: Floats  # the padded length of each bin
-    cost: Floats  # of one example padded to it; rises within a bucket
+    cost: Floats  # the time of one example padded to it; rises within a bucket
     limit: Ints  # the largest batch at it; falls within a bucket
+    groups: Ints | None = None  # of each bin, rising
+
+    def within(self, time: float, multiple: int = 1) -> "LengthBins":
+        """The same bins, with no batch larger than takes this time. Sizes are multiples of `multiple`."""
+        sizes = np.minimum(time * (1 + 1e-12) / self.cost, self.limit).astype(np.int64)
+        return replace(self, limit=np.maximum(sizes - sizes % multiple, multiple))
 
     def padded_to(self, top_bins: Ints) -> "LengthBins":
         """The same bins, with each budgeted as if its examples were as long as those of a higher one."""
@@ -44,10 +52,18 @@ class LengthBins:
         return np.searchsorted(self.stops, bounds[1:])
 
 
-def sort_into_bins(lengths: Floats, options: PlanOptions, *, strips: bool = True) -> LengthBins:
-    """With `strips=False`, two-sided examples all go in one bucket."""
-    if lengths.ndim == 2:
-        return _two_sided(lengths, options, _strip_count(lengths, options) if strips else 1)
+def sort_into_bins(lengths: Floats, groups: Ints | None, options: PlanOptions, *, strips: bool = True) -> LengthBins:
+    """With `strips=False`, a group's two-sided examples all go in one bucket."""
+    if lengths.ndim == 1:
+        bins = _one_sided(lengths, options)
+        return bins if groups is None else _split_by_group(bins, lengths, groups, options)
+    if groups is None:
+        return _two_sided(lengths, options, strips=strips)
+    members = list(members_by_group(groups))
+    return _joined([_two_sided(lengths[own], options, strips=strips) for own in members], members, groups)
+
+
+def _one_sided(lengths: Floats, options: PlanOptions) -> LengthBins:
     order, ordered = sort_exactly(lengths)
     if isinstance(options.buckets, FixedShapes):
         return _fixed_shapes(order, ordered, options, options.buckets)
@@ -61,8 +77,8 @@ def sort_into_bins(lengths: Floats, options: PlanOptions, *, strips: bool = True
 def _bins(
     order: Ints, stops: Ints, bucket_stops: list[int] | Ints, longest: Floats, options: PlanOptions
 ) -> LengthBins:
-    least_cost = np.min(options.max_tokens) * 1e-12  # so that empty examples can be divided by
-    costs = np.maximum(example_costs(longest, options), least_cost)
+    costs = example_costs(longest, options)
+    costs = np.maximum(costs, (costs.max() or 1) * 1e-12)  # so that empty examples can be divided by
     return LengthBins(order, stops, np.asarray(bucket_stops), longest, costs, size_limits(longest, options))
 
 
@@ -84,9 +100,12 @@ def _even_edges(ordered: Floats, width: float) -> Floats:
 
 def _size_changes(options: PlanOptions) -> Floats:
     """The lengths at which one more example fits, so that no bin is sized by a length just past one."""
-    costs = np.asarray(options.max_tokens) / np.arange(1, 1 / _BIN_WIDTH)
-    if options.quadratic_length is None:
+    if options.cost is not None or options.max_tokens is None:
+        return np.zeros(0)
+    costs = np.asarray(options.max_tokens) / np.arange(1, 1 / _BIN_WIDTH) - options.row_length
+    if not (options.is_sized_by_budget and isinstance(options.quadratic_length, float)):
         return costs
+    costs = np.maximum(costs, 0)
     lengths = 2 * costs / (1 + np.sqrt(1 + 4 * costs / options.quadratic_length))  # solves n + n*n/q = cost
     return lengths * (1 + 1e-12)
 
@@ -104,7 +123,7 @@ def _fixed_shapes(order: Ints, ordered: Floats, options: PlanOptions, shapes: Fi
 
 def _explicit_buckets(order: Ints, ordered: Floats, options: PlanOptions, buckets: Buckets) -> LengthBins:
     # Examples over the budget get a bucket of their own, or they would shrink their whole bucket's batches.
-    longest_that_fits = _size_changes(options)[0]
+    longest_that_fits = ordered[~over_budget(ordered, options)].max(initial=-1)
     stops = _stops_at(ordered, np.append(buckets.edges, longest_that_fits))
     longest = ordered[stops - 1]
     bins = _bins(order, stops, np.arange(1, len(stops) + 1), longest, options)
@@ -123,11 +142,58 @@ def _explicit_buckets(order: Ints, ordered: Floats, options: PlanOptions, bucket
     return replace(bins, limit=sizes)
 
 
-def _strip_count(lengths: Floats, options: PlanOptions) -> int:
+def _split_by_group(bins: LengthBins, lengths: Floats, groups: Ints, options: PlanOptions) -> LengthBins:
+    """Each group gets its own copy of the buckets and bins in which it has examples."""
+    in_order = groups[bins.order]
+    # A stable sort of 16-bit numbers is a radix sort, which is the quickest.
+    places = np.argsort(in_order.astype(np.uint16), kind="stable") if groups.max() < 2**16 else ascending(in_order)
+    order = bins.order[places]
+    old_bin = group_numbers(np.append(0, bins.stops))[places]
+    group_stops = np.cumsum(np.bincount(groups))
+    if options.buckets is None:
+        # Small groups would have a bin for nearly each example, which is far finer than their batches.
+        levels = np.log(bins.cost) // (_BIN_WIDTH * min(len(group_stops), _MOST_BINS_JOINED))
+        old_bin = levels.astype(np.int32)[old_bin]
+    stops = np.union1d(run_starts(old_bin)[1:], group_stops[group_stops > 0])
+    group = groups[order[stops - 1]]
+    if options.buckets is None:
+        bucket_stops = np.append(run_starts(group)[1:], len(stops))
+        return replace(_bins(order, stops, bucket_stops, lengths[order[stops - 1]], options), groups=group)
+    old = old_bin[stops - 1]
+    bucket_stops = np.append(run_starts(group, bins.last_in_bucket(old))[1:], len(stops))
+    return LengthBins(order, stops, bucket_stops, bins.longest[old], bins.cost[old], bins.limit[old], group)
+
+
+def _joined(bins: list[LengthBins], members: list[Ints], groups: Ints) -> LengthBins:
+    """The bins of all groups, given each group's own bins and examples."""
+    bin_counts = np.array([len(own.stops) for own in bins])
+    bucket_counts = [len(own.bucket_stops) for own in bins]
+    examples_before = np.repeat(bounds_of(np.array([len(own) for own in members]))[:-1], bin_counts)
+    bins_before = np.repeat(bounds_of(bin_counts)[:-1], bucket_counts)
+    return LengthBins(
+        order=np.concatenate([examples[own.order] for own, examples in zip(bins, members, strict=True)]),
+        stops=np.concatenate([own.stops for own in bins]) + examples_before,
+        bucket_stops=np.concatenate([own.bucket_stops for own in bins]) + bins_before,
+        longest=np.concatenate([own.longest for own in bins]),
+        cost=np.concatenate([own.cost for own in bins]),
+        limit=np.concatenate([own.limit for own in bins]),
+        groups=np.repeat(groups[[own[0] for own in members]], bin_counts),
+    )
+
+
+def _side_weights(lengths: Floats, options: PlanOptions) -> Floats:
+    """What one more unit of padding costs on each side of a mean example."""
+    if options.cost is None:
+        return np.ones(lengths.shape[1])
+    mean = lengths.mean(axis=0)
+    nudges = np.maximum(mean, 1e-9) * 0.1
+    times = example_costs(np.vstack([mean, mean + np.diag(nudges)]), options)
+    return np.maximum(times[1:] - times[0], 0) / nudges
+
+
+def _strip_count(first: Floats, second: Floats, batches: float) -> int:
     """Balances the padding across a strip, on the first side, with the padding along it, on the second."""
-    sample = lengths[:: max(1, len(lengths) // 10_000)]
-    batches = len(lengths) * np.mean(1 / size_limits(sample, options))
-    first, second = (sample - sample.mean(axis=0)).T
+    first, second = first - first.mean(), second - second.mean()
     # The mean of equal fractions is not quite their value, so a constant side need not come out as zeros.
     if np.ptp(first) == 0 or first.std() == 0:
         return 1
@@ -138,18 +204,27 @@ def _strip_count(lengths: Floats, options: PlanOptions) -> int:
     return int(np.clip(strips, 1, most))
 
 
-def _two_sided(lengths: Floats, options: PlanOptions, strips: int) -> LengthBins:
-    """Each strip of like first lengths is a bucket, whose bins go by the second length."""
-    edges = least_padding_edges(lengths[:, 0], strips, options, candidates=256)
+def _two_sided(lengths: Floats, options: PlanOptions, *, strips: bool) -> LengthBins:
+    """Each strip of like first lengths is a bucket, whose bins go by the second length, or by all the others."""
+    sample = lengths[:: max(1, len(lengths) // 10_000)]
+    weights = _side_weights(sample, options)
+
+    def second_side(lengths: Floats) -> Floats:
+        return lengths[:, 1] if lengths.shape[1] == 2 else both_sides(lengths[:, 1:] * weights[1:])
+
+    batches = len(lengths) * np.mean(1 / np.minimum(size_limits(sample, options), options.batch_size or np.inf))
+    weighted = sample * weights
+    strip_count = _strip_count(weighted[:, 0], both_sides(weighted[:, 1:]), batches) if strips else 1
+    edges = least_padding_edges(lengths[:, 0], strip_count, replace(options, cost=None), candidates=256)
     strip = np.searchsorted(edges, lengths[:, 0]).astype(np.uint8)
     strip[over_budget(lengths, options)] = len(edges)
-    order = ascending(lengths[:, 1])
+    order = ascending(second_side(lengths))
     order = order[np.argsort(strip[order], kind="stable")]
 
     stops, longest = [], []
     for start, stop in pairwise(np.unique(bounds_of(np.bincount(strip))).tolist()):
         longest_so_far = np.maximum.accumulate(lengths[order[start:stop]])
-        second = longest_so_far[:, 1]
+        second = second_side(longest_so_far)
         strip_stops = _stops_at(second, _even_edges(second, _TWO_SIDED_BIN_WIDTH))
         stops.append(start + strip_stops)
         longest.append(longest_so_far[strip_stops - 1])

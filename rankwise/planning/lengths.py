@@ -8,7 +8,7 @@ from rankwise.planning.arrays import Floats
 
 
 def as_lengths(lengths: Any) -> Floats:
-    """A read-only copy of a list, array, tensor, or Hugging Face or Arrow column, shaped (n,) or (n, 2)."""
+    """A read-only copy of a list, array, tensor, or Hugging Face or Arrow column, shaped (n,) or (n, sides)."""
     source = _unwrap(lengths)
     try:
         is_flat_list = isinstance(source, list) and source and isinstance(source[0], (int, float))
@@ -20,10 +20,10 @@ def as_lengths(lengths: Any) -> Floats:
         values = values[:, 0]
     if values.ndim and not len(values):
         raise ValueError("lengths is empty, so there is nothing to batch. Give one length for each example.")
-    if values.ndim != 1 and values.shape[1:] != (2,):
+    if values.ndim not in (1, 2) or not values.size:
         raise ValueError(
             f"lengths has shape {values.shape}, which cannot be matched to examples. "
-            "Give one number for each example, or two for two-sided data."
+            "Give one number for each example, or one for each of its sides."
         )
     if not (values.min() >= 0 and values.max() < np.inf):
         is_valid = (values >= 0) & (values < np.inf)

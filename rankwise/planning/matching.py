@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwise.planning.arrays import Floats, Ints, divide_up
-from rankwise.planning.cutting import Cutter, Runs, batch_count
+from rankwise.planning.bucket import Bucket, Runs, batch_count
 from rankwise.planning.length_bins import LengthBins
 from rankwise.planning.rebalancing import level
 from rankwise.planning.strata import MOST_STRATA, Strata
@@ -26,8 +26,13 @@ _SAMPLES_A_SLICE = 4
 _TARGETS = np.concatenate([np.linspace(1, 0.9, 40, endpoint=False), np.linspace(0.9, 0.7, 24)])
 # A lower target makes more rows. For each 1% that it is lower, it must save this much of 1% in waiting.
 _PRICE_OF_ROWS = 0.12
-# Rounding up to whole rows leaves spare room. A few rows take it up, so that none is under two thirds full.
+# Spare room is taken up by short rows, three for each row of it, so that none is under two thirds full.
 _SHORT_ROWS = 3
+# For a given number of rows, the time of a batch is searched for. Matching makes a few percent more batches.
+_USUAL_RISE = 1.03
+_ATTEMPTS = 5
+_MOST_SPARE = 0.01
+_MARGIN = 0.004
 _NEGLIGIBLE = 0.0005  # spare room, as a share of the epoch
 
 
@@ -39,49 +44,74 @@ class _Targets:
     short_batches: list[int]  # for each slice, how many batches of each short row come just before it
     highest: float
 
-    def cut(self, cutter: Cutter, spare: float) -> Runs:
+    def cut(self, bucket: Bucket, spare: float) -> Runs:
         """The batches, with `spare` rows' worth of room left in the short rows."""
-        rooms = np.clip(spare - np.arange(_SHORT_ROWS) / _SHORT_ROWS, 0, 1 / _SHORT_ROWS)  # one row after another
-        short_targets = (self.highest * (1 - rooms[rooms > 0])).tolist()
+        shortest_rows, last_room = divmod(spare, 1 / _SHORT_ROWS)  # one row gives up room after another
         slices = []
         for (first, target), short in zip(self.slices, self.short_batches, strict=True):
             if short:
-                slices += [(0, short_target, short) for short_target in short_targets]
-            slices.append((first, target, cutter.stop))
-        return cutter.cut_to_targets(slices)
+                slices.append((0, self.highest * (1 - 1 / _SHORT_ROWS), short * int(shortest_rows)))
+                slices.append((0, self.highest * (1 - last_room), short if last_room else 0))
+            slices.append((first, target, bucket.stop))
+        return bucket.cut_to_targets(slices)
 
 
 def matched_bounds(bins: LengthBins, replicas: int) -> Ints | None:
     """The bounds of whole rows of batches, or None where there is too little to match."""
+    match = _match(bins, replicas)
+    if match is None:
+        return None
+    bucket, targets, runs = match
+    return _in_rows(bucket, targets, runs, divide_up(batch_count(runs), replicas), replicas)
+
+
+def matched_bounds_in(bins: LengthBins, replicas: int, rows: int, least_time: float) -> Ints | None:
+    """The bounds of exactly `rows` rows, or None. Unmatched batches of `least_time` would just fill them."""
+    time = least_time * _USUAL_RISE
+    for attempt in range(_ATTEMPTS):
+        match = _match(bins.within(time), replicas)
+        if match is None:
+            return None
+        bucket, targets, runs = match
+        fullness = batch_count(runs) / (rows * replicas)
+        has_much_room = fullness < 1 - _MOST_SPARE and attempt == 0
+        if fullness <= 1 and not has_much_room:
+            return _in_rows(bucket, targets, runs, rows, replicas)
+        time = max(least_time, time * fullness * (1 + _MARGIN * 2**attempt))
+    return None
+
+
+def _match(bins: LengthBins, replicas: int) -> tuple[Bucket, _Targets, Runs] | None:
     if replicas == 1 or len(bins.bucket_stops) > 1:
         return None
-    cutter = Cutter(bins, 0, len(bins.stops))
-    runs = cutter.cut(cutter.stop)
+    bucket = Bucket(bins, 0, len(bins.stops))
+    runs = bucket.cut(bucket.stop)
     fewest = batch_count(runs)
     if divide_up(fewest, replicas) < _FEWEST_ROWS:
         return None
-    full_bounds = np.append(0, cutter.tops(cutter.stop, runs, fewest)[::-1])
+    full_bounds = np.append(0, bucket.tops(bucket.stop, runs, fewest)[::-1])
     targets = _choose_targets(bins, full_bounds, replicas)
+    return bucket, targets, targets.cut(bucket, spare=0)
 
-    runs = targets.cut(cutter, spare=0)
-    count = divide_up(batch_count(runs), replicas) * replicas
-    if count > cutter.stop:
+
+def _in_rows(bucket: Bucket, targets: _Targets, runs: Runs, rows: int, replicas: int) -> Ints | None:
+    """The bounds of `rows` rows, which are at least as many as `runs` fills."""
+    count = rows * replicas
+    if count > bucket.stop:
         return None
     # Spare room that is left in single batches is waste, so whole rows shrink until the count is met.
-    low, high = 0.0, 1.0
-    for _ in range(5):
-        if count - batch_count(runs) <= count * _NEGLIGIBLE:
-            break
+    low, high = 0.0, max(1.0, 2 * (rows - batch_count(runs) / replicas) - 1)
+    while high - low > 1 / 32 and count - batch_count(runs) > count * _NEGLIGIBLE:
         spare = (low + high) / 2
-        smaller_runs = targets.cut(cutter, spare)
+        smaller_runs = targets.cut(bucket, spare)
         if batch_count(smaller_runs) <= count:
             low, runs = spare, smaller_runs
         else:
             high = spare
-    tops = cutter.tops(cutter.stop, runs, count)
+    tops = bucket.tops(bucket.stop, runs, count)
     # The shortest batches share what room is left, but not so many as to reach those of the short rows.
     sharing = min(4 * replicas, divide_up(count, 3 * MOST_STRATA) + 1)
-    level(cutter, tops[-sharing:], replicas=1)
+    level(bucket, tops[-sharing:], replicas=1)
     return np.append(0, tops[::-1])
 
 

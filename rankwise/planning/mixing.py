@@ -18,6 +18,7 @@ MOST_MATES_AGAIN = 0.137
 _MOST_EXTRA_PADDING = 0.10  # a set of a few batches cannot be mixed at any sensible price
 _PRICE_EXPONENTS = (-14.0, 6.0)
 _SEARCH_ROUNDS = 9
+_LARGE_WINDOW = 512  # examples; from here on, sorting shuffles faster than numpy's own shuffle
 
 
 @dataclass(frozen=True)
@@ -99,22 +100,18 @@ def widen_for_free(bins: LengthBins, windows: DrawWindows, row_costs: Floats) ->
     return DrawWindows(windows.bounds, np.repeat(raised, np.diff(firsts, append=len(sizes))))
 
 
-def draw_members(bins: LengthBins, windows: DrawWindows, rng: np.random.Generator, *, quick: bool) -> Ints:
-    """A uniform draw among all the ways of filling the batches from their windows.
-
-    `quick` makes another draw from the same `rng`, so it is not for orders whose saved plans must be made again.
-    """
+def draw_members(bins: LengthBins, windows: DrawWindows, rng: np.random.Generator) -> Ints:
+    """A uniform draw among all the ways of filling the batches from their windows."""
     members = bins.order.copy()
-    quick = quick and members.dtype == np.int32
     firsts = run_starts(windows.top_bins)
     starts = windows.bounds[firsts].tolist()
     stops = bins.stops[windows.top_bins[firsts]].tolist()
     for start, stop in zip(starts, stops, strict=True):
         window = members[start:stop]
-        if quick:
+        if len(window) >= _LARGE_WINDOW and members.dtype == np.int32:
             shuffle_by_sorting(window, rng)
         else:
-            window[:] = window[rng.permutation(len(window))]
+            rng.shuffle(window)
     return members
 
 

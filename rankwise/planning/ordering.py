@@ -3,9 +3,20 @@
 Rows also get a tier. The rows of one tier are so alike that each rank may take its batches of them in any order.
 """
 
+from typing import Any
+
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, divide_up
+from rankwise.planning.arrays import (
+    Floats,
+    Ints,
+    ascending,
+    bounds_of,
+    divide_up,
+    group_numbers,
+    run_starts,
+    sort_within_groups,
+)
 from rankwise.planning.batches import Batches
 from rankwise.planning.cost import both_sides
 from rankwise.planning.options import PlanOptions
@@ -17,6 +28,7 @@ from rankwise.planning.strata import (
     band_order,
     spread_out,
     trade_fairness_for_speed,
+    wait_less_than_at_random,
 )
 
 
@@ -29,8 +41,10 @@ def arrange(
     rng: np.random.Generator,
 ) -> tuple[Ints, Ints]:
     """The batch of each row and rank, shaped (rows, ranks), and each row's tier."""
-    if options.order == "fixed":
-        rows, tiers = _shortest_first(batches, lengths, replicas)
+    if options.sync_groups:
+        rows, tiers = _by_group(batches, options, replicas, rng)
+    elif options.order == "fixed":
+        rows, tiers = _shortest_first(batches, lengths, options, replicas)
     elif options.order == "synced":
         rows, tiers = _synced(batches, replicas, rng)
     else:
@@ -44,12 +58,44 @@ def arrange(
     return np.take_along_axis(rows, columns[tiers], axis=1), tiers
 
 
-def _shortest_first(batches: Batches, lengths: Floats, replicas: int) -> tuple[Ints, Ints]:
+def has_steady_rows(options: PlanOptions) -> bool:
+    """Whether the same batches, in size and longest possible length, share a row in every epoch."""
+    return options.order != "fixed" or options.step_tokens is not None
+
+
+def _shortest_first(batches: Batches, lengths: Floats, options: PlanOptions, replicas: int) -> tuple[Ints, Ints]:
     longest = longest_in(batches, lengths)
-    is_packed = batches.longest is None  # packs are already in rows of level load
-    ids = np.arange(len(longest)) if is_packed else ascending(longest)
+    if batches.longest is None:
+        ids = np.arange(len(longest))  # packs are already in rows of level load
+    else:
+        ids = ascending(both_sides(batches.longest) if has_steady_rows(options) else longest)
     rows = ids.reshape(-1, replicas)
     return rows[ascending(longest[rows].max(axis=1))], np.arange(len(rows))
+
+
+def _by_group(batches: Batches, options: PlanOptions, replicas: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
+    """Rows of one group each, in an order in which any run of them holds the groups in their proportions."""
+    assert batches.groups is not None
+    lengths = batches.cost if batches.longest is None else both_sides(batches.longest)
+    ids = np.lexsort((lengths, batches.groups))
+    group_rows = np.diff(run_starts(batches.groups[ids]), append=len(ids)) // replicas
+    first_rows = bounds_of(group_rows)
+    if options.mixes_lengths and batches.longest is not None:
+        # A group has a stratum for each rank, and its row takes the batches of the same rank in cost.
+        stratum_bounds = bounds_of(np.repeat(group_rows, replicas))
+        ids = ids[sort_within_groups(batches.cost[ids], stratum_bounds)]
+        stratum = group_numbers(stratum_bounds)
+        row = first_rows[stratum // replicas] + np.arange(len(ids)) - stratum_bounds[stratum]
+        ids = ids[ascending(row)]
+    rows = ids.reshape(-1, replicas)
+    if options.order == "fixed":
+        return rows[ascending(lengths[rows].max(axis=1))], np.arange(len(rows))
+
+    # Each group's rows are shuffled, and then fall due at even intervals through the epoch.
+    group = group_numbers(first_rows)
+    rows = rows[sort_within_groups(rng.random(len(rows)), first_rows)]
+    due = (np.arange(len(rows)) - first_rows[group] + rng.random(len(group_rows))[group]) / group_rows[group]
+    return rows[ascending(due)], np.arange(len(rows))
 
 
 def _synced(batches: Batches, replicas: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
@@ -57,11 +103,12 @@ def _synced(batches: Batches, replicas: int, rng: np.random.Generator) -> tuple[
     ids = np.arange(len(batches.cost))
     rows = ids.reshape(-1, replicas)
     joins_last = np.ones(len(rows), dtype=bool)
-    for trait in (batches.cost, batches.sizes, ids < batches.fillers):
+    for trait in _traits(batches):
+        trait = trait.astype(np.float64).reshape(len(ids), -1)
         low = trait[rows].min(axis=1)
         high = trait[rows].max(axis=1)
-        joins_last[1:] &= (low[1:] == high[:-1]) & (high[1:] == low[:-1])
-    tiers = np.cumsum(~joins_last)
+        joins_last[1:] &= ((low[1:] == high[:-1]) & (high[1:] == low[:-1])).all(axis=1)
+    tiers = np.cumsum(~joins_last) if batches.longest is not None else np.arange(len(rows))
     order = rng.permutation(len(rows))
     return rows[order], tiers[order]
 
@@ -71,20 +118,20 @@ def _stratified(
 ) -> tuple[Ints, Ints]:
     """Rows that span all lengths, or bands of them, in an order in which any run of rows is a fair sample."""
     count = len(batches.cost) // replicas
-    is_banded = options.order == "stratified" and accumulation > 1 and replicas > 1 and batches.longest is not None
+    are_in_rows = batches.longest is None and batches.groups is None
+    is_banded = options.order == "stratified" and accumulation > 1 and replicas > 1 and not are_in_rows
     strata = Strata.in_bands(count, replicas, accumulation) if is_banded else Strata.spanning(count, replicas)
-    if batches.longest is None:
+    if are_in_rows:
         # Packs come in rows of level load already, from the rows of the shortest examples up.
         rows = np.arange(len(batches.cost)).reshape(count, replicas)
-        tiers = np.arange(count)
+    elif batches.rows is not None:
+        rows = batches.rows[ascending(batches.rows[:, 0])]
     else:
-        lengths = both_sides(batches.longest)
-        kinds = strata.deal(batches.longest, batches.cost, batches.sizes)
-        kinds = trade_fairness_for_speed(kinds, lengths, batches.cost, batches.sizes)
+        kinds, places = _dealt(batches, options, strata)
         if not is_banded:
-            kinds = [kind[ascending(lengths[kind[:, 0]])] for kind in kinds]
+            kinds = [kind[ascending(places[kind[:, 0]])] for kind in kinds]
         rows = np.concatenate(kinds)
-        tiers = _tiers_of_equal_rows(rows, batches)
+    tiers = np.arange(count) if batches.longest is None else _tiers_of_equal_rows(rows, batches)
 
     if options.order == "per_rank":
         order = rng.permutation(count)
@@ -95,12 +142,35 @@ def _stratified(
     return rows[order], tiers[order]
 
 
+def _dealt(batches: Batches, options: PlanOptions, strata: Strata) -> tuple[list[Ints], Floats]:
+    """The rows of each kind, and each batch's place on the scale that was divided into strata."""
+    if batches.groups is not None:
+        # Strata go by group first, so that a step holds the groups in their proportions.
+        places = np.empty(len(batches.cost))
+        places[ascending(batches.groups)] = np.arange(len(places))
+        return strata.deal(places, batches.cost), places
+    assert batches.longest is not None
+    lengths = both_sides(batches.longest)
+    kinds = strata.deal(batches.longest, batches.cost, batches.sizes)
+    if options.batch_size is None or options.has_full_batches:
+        return trade_fairness_for_speed(kinds, lengths, batches.cost, batches.sizes), lengths
+    if np.median(batches.sizes) == 1:
+        return wait_less_than_at_random(kinds, lengths, batches.cost), lengths
+    return kinds, lengths
+
+
+def _traits(batches: Batches) -> list[Any]:
+    """What two batches must have in common to take each other's place."""
+    is_filler = np.arange(len(batches.cost)) < batches.fillers
+    traits = batches.cost, batches.sizes, batches.longest, batches.groups, is_filler
+    return [trait for trait in traits if trait is not None]
+
+
 def _tiers_of_equal_rows(rows: Ints, batches: Batches) -> Ints:
     """Numbers the runs of rows whose batches have the same sizes and lengths, column by column."""
-    assert batches.longest is not None
     differs = np.zeros(len(rows), dtype=bool)
-    for trait in (batches.sizes[rows], batches.longest[rows], rows < batches.fillers):
-        trait = trait.reshape(len(rows), -1)
+    for trait in _traits(batches):
+        trait = trait[rows].reshape(len(rows), -1)
         differs[1:] |= (trait[1:] != trait[:-1]).any(axis=1)
     return np.cumsum(differs)
 

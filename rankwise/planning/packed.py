@@ -4,7 +4,7 @@ import numpy as np
 
 from rankwise.planning.arrays import Floats, Ints, ascending, divide_up, run_starts, sort_exactly
 from rankwise.planning.batches import Batches
-from rankwise.planning.cost import example_costs, whole_costs
+from rankwise.planning.cost import budgeted_costs, example_costs, whole_costs
 from rankwise.planning.filling import LARGE_PACK, first_fit, to_lightest
 from rankwise.planning.options import PlanOptions
 from rankwise.planning.packed_rows import fair_rows
@@ -13,25 +13,35 @@ from rankwise.planning.packs import Packs
 # Filling the last 0.3% of the budget would take most of the planning time.
 _SPARE = 0.003
 _MOST_DISTINCT_COSTS = 2048
-# Checkpoints under "synced" and "fixed" resume by planning again, so any pack that could be trained on is dealt
-# in the way that they were saved with.
-_LARGE_SYNCED_PACK = 10_000
 
 
 class PackedBatcher:
-    """Finds the number of packs once. `mix=False` lets only examples of equal length trade places."""
+    """Finds the number of packs once. `mix=False` lets only examples of equal length trade places.
 
-    def __init__(self, lengths: Floats, options: PlanOptions, replicas: int, *, mix: bool) -> None:
-        order, costs = sort_exactly(example_costs(lengths, options))
+    With `count`, it makes so many packs of like time, whatever the budget.
+    """
+
+    def __init__(
+        self,
+        lengths: Floats,
+        options: PlanOptions,
+        replicas: int,
+        *,
+        mix: bool,
+        count: int | None = None,
+        least_rows: int = 0,
+    ) -> None:
+        order, costs = sort_exactly(example_costs(lengths, options) if count else budgeted_costs(lengths, options))
         self._order = order[::-1]
-        self._costs, budget, self._scale = whole_costs(costs[::-1], options.max_tokens)
+        most = options.max_tokens if count is None else costs.sum() / count + costs[-1] or 1
+        self._costs, budget, self._scale = whole_costs(costs[::-1], most)
         self._budget = int(budget)
         self._limit = options.max_batch_size or len(costs)
         self._replicas = replicas
         self._mixes_lengths = options.mixes_lengths
         self._repack = mix
         self._tied_costs = self._costs  # examples that are equal here may trade places in the first packing
-        self._owner = self._fewest_packs()
+        self._owner = self._fewest_packs(least_rows) if count is None else self._counted_packs(count, options)
         self.count = int(self._owner.max()) + 1
 
     def draw(self, rng: np.random.Generator | None) -> Batches:
@@ -56,32 +66,42 @@ class PackedBatcher:
         places, bounds = packs.contents(in_rows)
         return Batches(order[places], bounds, packs.load[in_rows] / self._scale)
 
-    def worst_case(self) -> Batches:
-        return self.draw(None)
-
     def _levelled(self, count: int, rng: np.random.Generator, *, jitter: bool) -> Packs | None:
         """`count` packs of level loads, or None if some stay over budget."""
-        large_pack = LARGE_PACK if self._mixes_lengths else _LARGE_SYNCED_PACK
-        in_bulk = len(self._costs) > large_pack * count
+        in_bulk = len(self._costs) > LARGE_PACK * count
         owner = to_lightest(self._costs, count, self._budget, self._limit, rng if jitter else None, in_bulk=in_bulk)
         packs = Packs(self._costs, owner, self._budget)
         packs.relieve(rng)
         return None if len(packs.overfull()) else packs
 
+    def _counted_packs(self, count: int, options: PlanOptions) -> Ints:
+        """Each cost's pack among `count`, or among as few more as the limit on their examples allows."""
+        examples = len(self._costs)
+        if options.has_full_batches:
+            count, left_over = divmod(examples, self._limit)
+        else:
+            count, left_over = min(max(count, divide_up(examples, self._limit)), examples), 0
+        owner = np.full(examples, count)
+        if count:
+            dealt = self._costs[: examples - left_over]
+            in_bulk = examples > LARGE_PACK * count
+            owner[: len(dealt)] = to_lightest(dealt, count, self._budget, self._limit, None, in_bulk=in_bulk)
+        return owner
+
     def _attempt(self, rows: int) -> Packs | None:
         count = min(rows * self._replicas, len(self._costs))
         return self._levelled(count, np.random.default_rng(0), jitter=False)
 
-    def _fewest_packs(self) -> Ints:
+    def _fewest_packs(self, least_rows: int) -> Ints:
         """Each cost's pack, in a packing into whole rows that any epoch can fall back on."""
-        rows = self._hopeful_rows()
+        rows = max(self._hopeful_rows(), least_rows)
         if best := self._attempt(rows):
             return best.owner()
         too_few = rows
 
         coarse_costs = self._coarse_costs()
         owner = first_fit(coarse_costs, self._budget, self._limit)
-        rows = divide_up(int(owner.max()) + 1, self._replicas)
+        rows = max(divide_up(int(owner.max()) + 1, self._replicas), least_rows)
         best = self._attempt(rows)
         if not best:
             self._repack = False

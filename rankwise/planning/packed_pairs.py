@@ -1,10 +1,12 @@
-"""Packed batches with a budget for each of two columns, such as a graph's nodes and edges."""
+"""Packed batches with a budget for each of several columns, such as a graph's nodes and edges."""
+
+from functools import reduce
 
 import numpy as np
 
 from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, divide_up, ranges
 from rankwise.planning.batches import Batches
-from rankwise.planning.cost import both_sides, side_costs, whole_costs
+from rankwise.planning.cost import both_sides, budgeted_costs, whole_costs
 from rankwise.planning.filling import LARGE_PACK, to_lightest
 from rankwise.planning.options import PlanOptions
 from rankwise.planning.packed_rows import fair_rows
@@ -18,10 +20,10 @@ _WHOLE_BUDGET = 2**30  # what a budget counts as when examples are dealt by thei
 
 
 class PairBatcher:
-    """Deals examples by the larger of their two shares of the budgets, then swaps until both sides fit."""
+    """Deals examples by the largest of their shares of the budgets, then swaps until all sides fit."""
 
-    def __init__(self, lengths: Floats, options: PlanOptions, replicas: int, *, mix: bool) -> None:
-        costs, self._budgets, self._scales = whole_costs(side_costs(lengths, options), options.max_tokens)
+    def __init__(self, lengths: Floats, options: PlanOptions, replicas: int, *, mix: bool, least_rows: int = 0) -> None:
+        costs, self._budgets, self._scales = whole_costs(budgeted_costs(lengths, options), options.max_tokens)
         larger_share = _fullness(costs, self._budgets)
         # No swap may touch an oversize example, so those come first and are kept out of the dealing.
         is_oversize = (costs > self._budgets).any(axis=1)
@@ -33,7 +35,7 @@ class PairBatcher:
         self._replicas = replicas
         self._mixes_lengths = options.mixes_lengths
         self._repack = mix
-        self._packs = self._fewest_packs()
+        self._packs = self._fewest_packs(least_rows)
         self.count = len(self._packs.load)
 
     def draw(self, rng: np.random.Generator | None) -> Batches:
@@ -52,10 +54,7 @@ class PairBatcher:
         places = packs.places[ranges(packs.starts[in_rows], sizes)]
         return Batches(self._order[places], bounds_of(sizes), cost[in_rows])
 
-    def worst_case(self) -> Batches:
-        return self.draw(None)
-
-    def _fewest_packs(self) -> "_PairPacks":
+    def _fewest_packs(self, least_rows: int) -> "_PairPacks":
         """A packing into whole rows that any epoch can fall back on."""
         examples = len(self._costs)
         rng = np.random.default_rng(0)
@@ -66,7 +65,7 @@ class PairBatcher:
         fitting = self._costs[self._oversize :]
         filled = np.max(fitting.sum(axis=0, dtype=np.float64) / self._budgets)
         least = max(int(np.ceil(filled * (1 + _SPARE))), divide_up(len(fitting), self._limit))
-        rows = divide_up(least + self._oversize, self._replicas)
+        rows = max(divide_up(least + self._oversize, self._replicas), least_rows)
         too_few = rows - 1
         more = max(1, int(rows * _SPARE))
         while not (best := attempt(rows)):  # with a pack for each example, it cannot fail
@@ -130,7 +129,7 @@ class _PairPacks:
         taking = self._random_slots(partners, tried, rng)
         given = self._costs[self.places[giving]]
         taken = self._costs[self.places[taking]]
-        shifts = (given[:, :, None] - taken[:, None, :]).reshape(len(heavy), -1, 2)
+        shifts = (given[:, :, None] - taken[:, None, :]).reshape(len(heavy), -1, len(self._budgets))
 
         before = _fullness(np.maximum(self.load[heavy], self.load[partners]), self._budgets)
         loads_after = np.maximum(self.load[heavy, None] - shifts, self.load[partners, None] + shifts)
@@ -152,5 +151,5 @@ class _PairPacks:
 
 
 def _fullness(loads: Ints, budgets: Ints) -> Floats:
-    """The larger of each load's two shares of the budgets."""
-    return np.maximum(loads[..., 0] / budgets[0], loads[..., 1] / budgets[1])
+    """The largest of each load's shares of the budgets."""
+    return reduce(np.maximum, (loads[..., side] / budget for side, budget in enumerate(budgets)))

@@ -7,8 +7,8 @@ import numpy as np
 
 from rankwise.planning.arrays import Floats, Ints, ranges
 from rankwise.planning.batches import Batches
-from rankwise.planning.length_bins import sort_into_bins
-from rankwise.planning.matching import matched_bounds
+from rankwise.planning.length_bins import LengthBins, sort_into_bins
+from rankwise.planning.matching import matched_bounds, matched_bounds_in
 from rankwise.planning.mixing import (
     MATES_AGAIN,
     MOST_MATES_AGAIN,
@@ -19,7 +19,8 @@ from rankwise.planning.mixing import (
     widen_for_free,
 )
 from rankwise.planning.options import FixedShapes, PlanOptions
-from rankwise.planning.rebalancing import balanced_bounds, bounds_by_bin
+from rankwise.planning.rebalancing import balanced_bounds, bounds_by_bin, least_time
+from rankwise.planning.row_tokens import bounds_within
 from rankwise.planning.strata import Strata
 
 _FEW_LENGTHS = 64
@@ -29,20 +30,50 @@ _HOPEFUL_GOALS = (MATES_AGAIN, 0.12, 0.1)  # for mates again, as a hopeful cut m
 
 
 class PaddedBatcher:
-    """Cuts the batches once. `mix=False` spends no padding on new batch-mates."""
+    """Cuts the batches once.
 
-    def __init__(self, lengths: Floats, options: PlanOptions, replicas: int, *, mix: bool) -> None:
+    Args:
+        lengths: Of the examples.
+        groups: Their groups, if they have any.
+        options: The limits on a batch, and the order.
+        replicas: The batches in a row.
+        mix: False spends no padding on new batch-mates.
+        rows: Makes so many rows of batches of like time, or as few more as the limits allow. By default each
+            batch is as large as they allow.
+        row_tokens: Tries to keep each row within so many padded tokens. `has_level_rows` says if that worked.
+    """
+
+    def __init__(
+        self,
+        lengths: Floats,
+        groups: Ints | None,
+        options: PlanOptions,
+        replicas: int,
+        *,
+        mix: bool,
+        rows: int | None = None,
+        row_tokens: float | None = None,
+    ) -> None:
+        self._lengths = lengths
         self._options = options
         self._replicas = replicas
+        self._wanted_rows = rows
         self._is_automatic = options.buckets is None
         self._is_synced = self._is_automatic and not options.mixes_lengths  # neighbours in length share a row
+        self._may_widen = row_tokens is None and groups is None and not options.has_full_batches
+        self._multiple = options.buckets.batch_multiple if isinstance(options.buckets, FixedShapes) else 1
 
-        self._bins = sort_into_bins(lengths, options)
+        self._use(sort_into_bins(lengths, groups, options, strips=not options.has_full_batches))
         self._windows = self._mixed_cut() if mix and self._is_automatic else self._tight_cut()
-        if self.count % replicas and (mix or lengths.ndim == 2):
-            # Fewer batches may do without fillers.
-            self._bins = sort_into_bins(lengths, options, strips=False)
+        has_fillers = self.count % replicas and not (options.has_full_batches or options.sync_groups)
+        has_more_rows = rows is not None and self.count > rows * replicas and lengths.ndim == 2
+        if has_more_rows or (has_fillers and (mix or lengths.ndim == 2)):
+            # Fewer batches may do without those.
+            self._use(sort_into_bins(lengths, groups, options, strips=False))
             self._windows = self._tight_cut()
+
+        self._level_rows = None if row_tokens is None else self._keep_rows_within(row_tokens)
+        self.has_level_rows = self._level_rows is not None
 
     @property
     def count(self) -> int:
@@ -51,15 +82,15 @@ class PaddedBatcher:
     def draw(self, rng: np.random.Generator | None) -> Batches:
         """An epoch's batches, or with no `rng` always the same ones."""
         bins, windows = self._bins, self._windows
-        members = bins.order
-        if rng is not None:
-            members = draw_members(bins, windows, rng, quick=self._options.order == "stratified")
+        members = bins.order if rng is None else draw_members(bins, windows, rng)
         longest = bins.longest[windows.top_bins]
         rows, shapes = windows.sizes, None
         if isinstance(self._options.buckets, FixedShapes):
-            rows = bins.limit[windows.top_bins]
+            rows = self._timed_bins.limit[windows.top_bins]
             shapes = np.stack([rows, longest.astype(np.int64)], axis=1)
-        return Batches(members, windows.bounds, rows * bins.cost[windows.top_bins], longest, shapes)
+        groups = None if bins.groups is None else bins.groups[windows.top_bins]
+        costs = rows * bins.cost[windows.top_bins]
+        return Batches(members, windows.bounds, costs, longest, shapes, groups, self._level_rows)
 
     def worst_case(self) -> Batches:
         """Every batch as the longest examples that any epoch can give it. Batches overlap."""
@@ -67,21 +98,43 @@ class PaddedBatcher:
         window_stops = self._bins.stops[self._windows.top_bins]
         return replace(self.draw(None), members=self._bins.order[ranges(window_stops - sizes, sizes)])
 
-    def worst_lengths(self, lengths: Floats) -> Floats:
+    def worst_lengths(self) -> Floats:
         """For each place in the batches, a length. No epoch's batch is longer, example for example once sorted."""
-        if lengths.ndim == 1:
-            return lengths[self.worst_case().members]
+        if self._lengths.ndim == 1:
+            return self._lengths[self.worst_case().members]
         return np.repeat(self._bins.longest[self._windows.top_bins], self._windows.sizes, axis=0)
+
+    def _use(self, bins: LengthBins) -> None:
+        self._bins = self._timed_bins = bins  # the second have about the sizes that batches will have
+        if self._wanted_rows is not None and not self._options.has_full_batches:
+            self._timed_bins = bins.within(self._least_time(bins), self._multiple)
+
+    def _least_time(self, bins: LengthBins) -> float:
+        assert self._wanted_rows is not None
+        sync_groups = self._options.sync_groups
+        return least_time(bins, self._replicas, self._wanted_rows, sync_groups=sync_groups, multiple=self._multiple)
+
+    def _keep_rows_within(self, row_tokens: float) -> Ints | None:
+        """Moves examples between batches until no row is over `row_tokens`, and gives the rows, or else None."""
+        bins, windows = self._bins, self._windows
+        if len(bins.bucket_stops) > 1 or self.count % self._replicas or not self._is_automatic:
+            return None
+        rows = self._rows(windows)
+        bounds = bounds_within(bins.padded_to(self._top_bins), windows.bounds, rows, row_tokens)
+        if bounds is None:
+            return None
+        self._windows = self._windows_of(bounds, self._top_bins)
+        return rows
 
     def _tight_cut(self) -> DrawWindows:
         windows = self._final_cut(np.arange(len(self._bins.stops)))
         return self._or_by_bin(windows, mix=False)
 
     def _mixed_cut(self) -> DrawWindows:
-        bins = self._bins
+        bins = self._timed_bins
         # A lone rank waits for no one, so nothing is free for it. Two-sided batches would change strata.
         can_mix_for_free = self._options.mixes_lengths and self._replicas > 1 and bins.longest.ndim == 1
-        if can_mix_for_free:
+        if can_mix_for_free and self._may_widen:
             for windows in self._cuts_that_mix_for_free():
                 if self._mixes_well(windows):
                     return windows
@@ -95,41 +148,64 @@ class PaddedBatcher:
 
     def _cuts_that_mix_for_free(self) -> Iterator[DrawWindows]:
         """Cuts that mix by using the room that batches have below their row's cost, from the cheapest up."""
-        bins = self._bins
+        bins = self._timed_bins
         if expected_mates_again(bins, self._trial_cut(np.arange(len(bins.stops)))) <= MATES_AGAIN:
             yield self._tight_cut()
         for goal in _HOPEFUL_GOALS:
             yield self._widened(self._final_cut(cheapest_mixing(bins, self._hopeful_cut, goal)))
 
     def _trial_cut(self, top_bins: Ints) -> DrawWindows:
-        return self._cut(top_bins, shared_by=())
+        return self._cut(self._timed_bins.padded_to(top_bins), top_bins, shared_by=())
 
     def _hopeful_cut(self, top_bins: Ints) -> DrawWindows:
         """A trial in which every row is taken to cost the whole budget, so that a batch under it mixes for free."""
         windows = self._trial_cut(top_bins)
-        return widen_for_free(self._bins, windows, np.full(len(windows.top_bins), np.inf))
+        return widen_for_free(self._timed_bins, windows, np.full(len(windows.top_bins), np.inf))
 
     def _final_cut(self, top_bins: Ints) -> DrawWindows:
+        self._top_bins = top_bins
+        bins = self._bins.padded_to(top_bins)
+        if self._options.has_full_batches:
+            return self._cut(bins, top_bins, shared_by=())
+        time = None if self._wanted_rows is None else self._least_time(bins)
+        timed_bins = bins if time is None else bins.within(time, self._multiple)
+        all_rows = len(bins.order)
         if not self._is_automatic:
-            return self._cut(top_bins, shared_by=(1,))
+            return self._cut(timed_bins, top_bins, shared_by=(1,) if time is None else (all_rows,), is_final=True)
+        if bins.groups is not None:
+            return self._cut(timed_bins, top_bins, shared_by=(_ROWS_THAT_SHARE_SPARE_ROOM,), is_final=True)
         is_alone = self._replicas == 1 and self._options.order == "stratified"
         if self._is_synced or is_alone:
-            return self._cut(top_bins, shared_by=(_ROWS_THAT_SHARE_SPARE_ROOM, 2, 1))
+            sharing = _ROWS_THAT_SHARE_SPARE_ROOM if time is None else all_rows
+            return self._cut(timed_bins, top_bins, shared_by=(sharing, 2, 1), is_final=True)
 
         # Batches of any lengths meet in a row. They are matched stratum by stratum, or else all cut to one cost.
-        cuts = []
-        bounds = matched_bounds(self._bins.padded_to(top_bins), self._replicas)
-        if bounds is not None:
-            cuts.append(DrawWindows(bounds, top_bins[self._bins.highest_in(bounds)]))
+        if time is None or self._wanted_rows is None:
+            bounds = matched_bounds(bins, self._replicas)
+        else:
+            bounds = matched_bounds_in(bins, self._replicas, self._wanted_rows, time)
+        cuts = [] if bounds is None else [self._windows_of(bounds, top_bins)]
         if bounds is None or len(bounds) < _FEW_ROWS * self._replicas:
-            cuts.append(self._cut(top_bins, shared_by=(len(self._bins.order), 2, 1)))
+            cuts.append(self._cut(timed_bins, top_bins, shared_by=(all_rows, 2, 1), is_final=True))
         return min(cuts, key=self._paid) if len(cuts) > 1 else cuts[0]
 
-    def _cut(self, top_bins: Ints, *, shared_by: Sequence[int]) -> DrawWindows:
-        padded_bins = self._bins.padded_to(top_bins)
-        bounds = balanced_bounds(padded_bins, self._replicas, match_neighbours=self._is_synced, shared_by=shared_by)
-        windows = DrawWindows(bounds, top_bins[self._bins.highest_in(bounds)])
-        return self._widened(windows) if self._is_synced and self._replicas > 1 else windows
+    def _cut(
+        self, padded_bins: LengthBins, top_bins: Ints, *, shared_by: Sequence[int], is_final: bool = False
+    ) -> DrawWindows:
+        is_full = self._options.has_full_batches  # fillers then make the rows whole, and no batch shrinks for that
+        bounds = balanced_bounds(
+            padded_bins,
+            1 if is_full else self._replicas,
+            match_neighbours=self._is_synced,
+            shared_by=shared_by,
+            sync_groups=self._options.sync_groups,
+            least_rows=(self._wanted_rows or 0) if is_final else 0,
+        )
+        windows = self._windows_of(bounds, top_bins)
+        return self._widened(windows) if self._is_synced and self._replicas > 1 and self._may_widen else windows
+
+    def _windows_of(self, bounds: Ints, top_bins: Ints) -> DrawWindows:
+        return DrawWindows(bounds, top_bins[self._bins.highest_in(bounds)])
 
     def _widened(self, windows: DrawWindows) -> DrawWindows:
         if not self._options.shuffle:
@@ -141,7 +217,8 @@ class PaddedBatcher:
 
     def _or_by_bin(self, windows: DrawWindows, *, mix: bool) -> DrawWindows:
         """With only a few distinct lengths, all padding is in the batches that straddle two of them."""
-        if not self._is_synced or len(self._bins.stops) > _FEW_LENGTHS:
+        is_free = self._may_widen and self._wanted_rows is None
+        if not (self._is_synced and is_free) or len(self._bins.stops) > _FEW_LENGTHS:
             return windows
         bounds = bounds_by_bin(self._bins, self._replicas)
         by_bin = DrawWindows(bounds, self._bins.highest_in(bounds))

@@ -3,91 +3,155 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from rankwise.planning.arrays import Ints, bounds_of, divide_up
-from rankwise.planning.cutting import Cutter, batch_count, cutters_of
+from rankwise.planning.arrays import Ints, bounds_of, divide_up, run_starts
+from rankwise.planning.bucket import Bucket, batch_count, buckets_of
 from rankwise.planning.length_bins import LengthBins
 
 _MOST_ROWS_FOR_MATCHING = 1.01
+_PRECISION = 1.001
 
 
-def balanced_bounds(bins: LengthBins, replicas: int, *, match_neighbours: bool, shared_by: Sequence[int]) -> Ints:
+def balanced_bounds(
+    bins: LengthBins,
+    replicas: int,
+    *,
+    match_neighbours: bool,
+    shared_by: Sequence[int],
+    sync_groups: bool = False,
+    least_rows: int = 0,
+) -> Ints:
     """The bounds of a whole number of rows of batches, or of one batch for each example if that is fewer.
 
-    With `match_neighbours`, each `replicas` neighbouring batches are cut to one cost, unless that adds over 1% more
-    rows. Rounding up to whole rows leaves spare room. The shortest `shared_by[0]` rows share it evenly, then the
-    shortest `shared_by[1]` share what is left of it, and so on.
+    Args:
+        bins: The examples, and the largest batch at each length.
+        replicas: The batches in a row.
+        match_neighbours: Cuts each `replicas` neighbouring batches to one cost, unless that adds over 1% more rows.
+        shared_by: Rounding up to whole rows leaves spare room. A bucket's shortest `shared_by[0]` rows share it
+            evenly, then the shortest `shared_by[1]` share what is left of it, and so on.
+        sync_groups: Gives each group whole rows of its own.
+        least_rows: Makes at least so many rows.
     """
-    cutters = cutters_of(bins)
+    buckets = buckets_of(bins)
     examples = len(bins.order)
-    cuts = [cutter.cut(cutter.stop) for cutter in cutters]
-    rows = divide_up(sum(map(batch_count, cuts)), replicas)
-    matched = 1  # how many neighbours are cut to one cost
-    if match_neighbours and replicas > 1 and len(cutters) == 1:
-        matched_runs = cutters[0].cut(examples, replicas=replicas)
-        matched_rows = divide_up(batch_count(matched_runs), replicas)
-        if matched_rows <= min(rows * _MOST_ROWS_FOR_MATCHING, examples / replicas):
-            cuts, rows, matched = [matched_runs], matched_rows, replicas
-
+    cuts = [bucket.cut(bucket.stop) for bucket in buckets]
     fewest = [batch_count(runs) for runs in cuts]
-    quotas = _share_out(cutters, fewest, min(rows * replicas, examples))
+    rows = max(divide_up(sum(fewest), replicas), least_rows)
+    matched = 1  # how many neighbours are cut to one cost
+    if match_neighbours and replicas > 1 and len(buckets) == 1:
+        matched_runs = buckets[0].cut(examples, replicas=replicas)
+        matched_rows = max(divide_up(batch_count(matched_runs), replicas), least_rows)
+        if matched_rows <= min(least_rows or rows * _MOST_ROWS_FOR_MATCHING, examples / replicas):
+            cuts, fewest, rows, matched = [matched_runs], [batch_count(matched_runs)], matched_rows, replicas
+
+    most = [bucket.stop - bucket.start for bucket in buckets]
+    if sync_groups:
+        quotas = _quotas_in_whole_rows(fewest, most, _group_bounds(bins), replicas, least_rows)
+    else:
+        quotas = share_out(fewest, most, fewest, total=rows * replicas)
     all_tops = []
-    for cutter, runs, quota in zip(cutters, cuts, quotas, strict=True):
-        tops = cutter.tops(cutter.stop, runs, quota)
+    for bucket, runs, quota in zip(buckets, cuts, quotas, strict=True):
+        tops = bucket.tops(bucket.stop, runs, quota)
         sharing_counts = {min(quota, sharing_rows * replicas) for sharing_rows in shared_by}
-        for sharing in sorted(sharing_counts, reverse=True):
-            level(cutter, tops[-sharing:], matched if sharing > replicas else 1)
+        for sharing in sorted(sharing_counts - {1}, reverse=True):
+            level(bucket, tops[-sharing:], matched if sharing > replicas else 1)
         all_tops.append(tops[::-1])
     return np.concatenate([[0], *all_tops])
 
 
+def least_time(bins: LengthBins, replicas: int, rows: int, *, sync_groups: bool, multiple: int = 1) -> float:
+    """The least time for a batch at which the examples fill no more than `rows`; the most of use, if none does."""
+    group_starts = _group_bounds(bins)[:-1] if sync_groups else [0]
+    buckets = buckets_of(bins) if multiple == 1 else None
+
+    def rows_at(time: float) -> int:
+        if buckets is None:
+            cuts = [bucket.cut(bucket.stop) for bucket in buckets_of(bins.within(time, multiple))]
+        else:
+            cuts = [bucket.cut(bucket.stop, time) for bucket in buckets]
+        return int(divide_up(np.add.reduceat([batch_count(runs) for runs in cuts], group_starts), replicas).sum())
+
+    high = float(np.max(bins.cost * np.minimum(bins.limit, len(bins.order))))
+    mean = float(np.sum(np.diff(bins.stops, prepend=0) * bins.cost)) / (rows * replicas)
+    # Examples that are over the time have a batch each, so the time of the others may be far under the mean.
+    low = mean / 2 if rows_at(mean / 2) > rows else float(bins.cost.min())
+    while high > low * _PRECISION:
+        middle = min((low * high) ** 0.5, 4 * low)
+        low, high = (low, middle) if rows_at(middle) <= rows else (middle, high)
+    return high
+
+
 def bounds_by_bin(bins: LengthBins, replicas: int) -> Ints:
     """Cuts each bin on its own into batches that differ by one example at most, so that ties need no padding."""
-    cutters = cutters_of(replace(bins, bucket_stops=np.arange(1, len(bins.stops) + 1)))
-    fewest = [batch_count(cutter.cut(cutter.stop)) for cutter in cutters]
+    buckets = buckets_of(replace(bins, bucket_stops=np.arange(1, len(bins.stops) + 1)))
+    fewest = [batch_count(bucket.cut(bucket.stop)) for bucket in buckets]
     whole_rows = divide_up(sum(fewest), replicas) * replicas
-    quotas = _share_out(cutters, fewest, min(whole_rows, len(bins.order)))
+    quotas = share_out(fewest, [bucket.stop - bucket.start for bucket in buckets], fewest, total=whole_rows)
     sizes = []
-    for cutter, quota in zip(cutters, quotas, strict=True):
-        examples = cutter.stop - cutter.start
+    for bucket, quota in zip(buckets, quotas, strict=True):
+        examples = bucket.stop - bucket.start
         sizes.append((examples + np.arange(quota)) // quota)
     return bounds_of(np.concatenate(sizes))
 
 
-def level(cutter: Cutter, tops: Ints, replicas: int) -> None:
+def level(bucket: Bucket, tops: Ints, replicas: int) -> None:
     """Moves `tops`, the bucket's last, to the cut of as many batches whose costliest is cheapest."""
     top = int(tops[0])
-    sizes = tops - np.append(tops[1:], cutter.start)
+    sizes = tops - np.append(tops[1:], bucket.start)
     low = 0.0
-    high = cutter.cost_at(top) * int(sizes.max())
+    high = bucket.cost_at(top) * int(sizes.max())
     best = None
     for _ in range(40):
         target = (low + high) / 2
-        runs = cutter.cut(top, target, replicas)
+        runs = bucket.cut(top, target, replicas)
         if batch_count(runs) <= len(tops):
             high, best = target, runs
         else:
             low = target
         if high - low < high / 2000:
             break
-    best = best or cutter.cut(top, high, replicas)
+    best = best or bucket.cut(top, high, replicas)
     if batch_count(best) <= len(tops):
-        tops[:] = cutter.tops(top, best, len(tops))
+        tops[:] = bucket.tops(top, best, len(tops))
 
 
-def _share_out(cutters: list[Cutter], fewest: list[int], total: int) -> list[int]:
-    """Each bucket's number of batches, `total` in all. A spare batch goes where it thins the others least."""
+def share_out(fewest: list[int], most: list[int], loads: Sequence[float], *, total: int) -> list[int]:
+    """A number between each of `fewest` and `most`, as near `total` in all as they allow.
+
+    Each spare one goes where the load on each is highest, and so where it thins the others least.
+    """
     quotas = list(fewest)
-    queue = [(-float(quota), bucket) for bucket, quota in enumerate(quotas)]
-    heapq.heapify(queue)
     spare = total - sum(quotas)
-    while spare:
-        _, bucket = heapq.heappop(queue)
-        examples = cutters[bucket].stop - cutters[bucket].start
-        if quotas[bucket] < examples:
-            quotas[bucket] += 1
+    # Of equal loads on each, the largest is thinned least.
+    queue = [(-load / quota, -quota, number) for number, (load, quota) in enumerate(zip(loads, quotas, strict=True))]
+    heapq.heapify(queue)
+    while spare > 0 and queue:
+        _, _, number = heapq.heappop(queue)
+        if quotas[number] < most[number]:
+            quotas[number] += 1
             spare -= 1
-            heapq.heappush(queue, (-(fewest[bucket] ** 2) / quotas[bucket], bucket))
+            heapq.heappush(queue, (-loads[number] / quotas[number], -quotas[number], number))
+    return quotas
+
+
+def _group_bounds(bins: LengthBins) -> list[int]:
+    """Where each group's buckets begin, and where the last end."""
+    assert bins.groups is not None
+    return [*run_starts(bins.groups[bins.bucket_stops - 1]).tolist(), len(bins.bucket_stops)]
+
+
+def _quotas_in_whole_rows(
+    fewest: list[int], most: list[int], group_bounds: list[int], replicas: int, least_rows: int
+) -> list[int]:
+    """Each bucket's number of batches, such that each group's fill whole rows as far as its examples allow."""
+    groups = [slice(first, last) for first, last in pairwise(group_bounds)]
+    loads = [sum(fewest[group]) for group in groups]
+    most_rows = [divide_up(sum(most[group]), replicas) for group in groups]
+    rows = share_out([divide_up(load, replicas) for load in loads], most_rows, loads, total=least_rows)
+    quotas = []
+    for group, own_rows in zip(groups, rows, strict=True):
+        quotas += share_out(fewest[group], most[group], fewest[group], total=own_rows * replicas)
     return quotas

@@ -10,16 +10,16 @@ _EXAMPLES_A_CLASS = 6
 
 
 class SimilarLengths:
-    """Sorts examples into classes of nearly equal length.
+    """Sorts examples into classes of one group and nearly equal length.
 
     `longest` is the longest of each example's class, so a batch that fits by it fits after any trade.
     """
 
-    def __init__(self, lengths: Floats) -> None:
+    def __init__(self, lengths: Floats, groups: Ints | None) -> None:
         for width in _WIDTHS:
-            classes = _classes(lengths, width)
-            self._order = ascending(classes)
-            starts = run_starts(classes[self._order])
+            traits = [*_levels(lengths, width), *([] if groups is None else [groups])]
+            self._order = ascending(traits[0]) if len(traits) == 1 else np.lexsort(traits)
+            starts = run_starts(*(trait[self._order] for trait in traits))
             if len(starts) * _EXAMPLES_A_CLASS <= len(lengths):
                 break
         sizes = np.diff(starts, append=len(lengths))
@@ -35,10 +35,8 @@ class SimilarLengths:
         return substitutes[examples]
 
 
-def _classes(lengths: Floats, width: float) -> Floats:
-    """A number for each example, shared by those whose lengths are within `width` of each other on each side."""
+def _levels(lengths: Floats, width: float) -> list[Floats]:
+    """For each side, a number for each example, shared by those whose lengths are within `width` of each other."""
     top = lengths.max() or 1.0
     levels = np.floor(np.log(top / np.maximum(lengths, top * 1e-7)) / width)
-    if lengths.ndim == 1:
-        return levels
-    return levels[:, 0] * (levels.max() + 1) + levels[:, 1]
+    return list(levels.reshape(len(lengths), -1).T)

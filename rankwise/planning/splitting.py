@@ -9,19 +9,15 @@ A split is given by its cuts, shaped (steps, batches + 1): where each batch begi
 
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, sort_within_groups
-from rankwise.planning.capacity import Capacity, capacity_for, needs_sorting
-from rankwise.planning.options import PlanOptions
+from rankwise.planning.arrays import Floats, Ints
+from rankwise.planning.capacity import Capacity
 
 # The search for the cheapest split stops this close to it.
 _PRECISION = 1.003
 
 
-def fewest_batches(lengths: Floats, bounds: Ints, options: PlanOptions, edges: Floats | None) -> Ints:
-    """The fewest batches within the budget for each step, whose examples are `lengths[bounds[i]:bounds[i + 1]]`."""
-    if needs_sorting(lengths, options):
-        lengths = lengths[sort_within_groups(lengths, bounds)]
-    capacity = capacity_for(lengths, options, edges)
+def fewest_batches(capacity: Capacity, bounds: Ints) -> Ints:
+    """The fewest batches within the limits for each step, whose examples are between two of `bounds`."""
     positions, stops = bounds[:-1].copy(), bounds[1:]
     counts = np.zeros(len(stops), dtype=np.int64)
     while len(unfinished := np.flatnonzero(positions < stops)):

@@ -24,6 +24,7 @@ _NEIGHBOURS_IN_COST = 8
 # Above this share of waiting, fairness is weighed against it: a skew of 1 is taken to need 15% more data.
 _MOST_WAITING = 0.2
 _DATA_LOST_TO_SKEW = 0.15
+_LESS_THAN_AT_RANDOM = 0.95
 _COST_GROUPS = (2, 4, 8, 16, 48, 128)
 
 
@@ -90,21 +91,40 @@ def trade_fairness_for_speed(kinds: list[Ints], lengths: Floats, costs: Floats, 
     That is mostly where bucket sizes are set by hand, so that long batches cost several times what short ones do.
     """
 
-    def waiting(kinds: list[Ints]) -> float:
-        row_costs = costs[np.concatenate(kinds)]
-        return float(1 - row_costs.mean(axis=1).sum() / row_costs.max(axis=1).sum())
-
     def time_lost(kinds: list[Ints]) -> float:
         # A step is taken to be a row of each kind, from the same depth.
         steps = np.empty(len(costs), dtype=np.int64)
         for rows in kinds:
             steps[rows] = np.arange(len(rows))[:, None]
-        return waiting(kinds) + _DATA_LOST_TO_SKEW * skew_of_steps(lengths, steps, sizes)
+        return _waiting(kinds, costs) + _DATA_LOST_TO_SKEW * skew_of_steps(lengths, steps, sizes)
 
-    if waiting(kinds) <= _MOST_WAITING:
+    if _waiting(kinds, costs) <= _MOST_WAITING:
         return kinds
     regrouped = ([_in_cost_groups(rows, groups, lengths, costs) for rows in kinds] for groups in _COST_GROUPS)
     return min([kinds, *regrouped], key=time_lost)
+
+
+def wait_less_than_at_random(kinds: list[Ints], lengths: Floats, costs: Floats) -> list[Ints]:
+    """The fairest rows in which ranks wait less than they would for random examples.
+
+    Where a batch is a single example, the longest set the time of their rows. Fair rows give each a row of its own,
+    while at random some would share one.
+    """
+    replicas = kinds[0].shape[1]
+    chances = np.diff(np.linspace(0, 1, len(costs) + 1) ** replicas)  # of each batch to be its row's costliest
+    at_random = 1 - costs.mean() / np.sum(np.sort(costs) * chances)
+    if _waiting(kinds, costs) <= _LESS_THAN_AT_RANDOM * at_random:
+        return kinds
+    for groups in _COST_GROUPS:
+        regrouped = [_in_cost_groups(rows, groups, lengths, costs) for rows in kinds]
+        if _waiting(regrouped, costs) <= _LESS_THAN_AT_RANDOM * at_random:
+            return regrouped
+    return kinds
+
+
+def _waiting(kinds: list[Ints], costs: Floats) -> float:
+    row_costs = costs[np.concatenate(kinds)]
+    return float(1 - row_costs.mean(axis=1).sum() / row_costs.max(axis=1).sum())
 
 
 def _in_cost_groups(rows: Ints, groups: int, lengths: Floats, costs: Floats) -> Ints:

@@ -3,7 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from rankwise.planning import PlanOptions, StepSize
@@ -60,8 +60,13 @@ class Source(ABC):
 
     def settings(self, context: ReadContext) -> dict[str, Any]:
         """What must be the same on every rank."""
-        options = {} if self.options is None else vars(self.options)
+        options = {} if self.options is None else self.options.settings()
         return {**self.data(context), **options}
+
+    def revise(self, **changes: Any) -> None:
+        """Replaces options with what an adapter has learned of the run. It holds from the next `read`."""
+        if self.options is not None:
+            self.options = replace(self.options, **changes)
 
     def length(self, context: ReadContext) -> int | None:
         """One rank's batches in a whole epoch, or None if that is not known in advance. No communication."""

@@ -2,24 +2,24 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from rankwise.lengths.digest import digest
-from rankwise.planning import Planner, PlanOptions, as_lengths
+from rankwise.lengths.digest import digest, digests_of
+from rankwise.planning import PlanOptions
 from rankwise.planning.arrays import Bools
+from rankwise.planning.checks import check_lengths
 from rankwise.planning.cost import both_sides, over_budget
+from rankwise.planning.groups import lengths_and_groups
 from rankwise.planning.lengths import unit_of
-from rankwise.planning.planner import check_lengths, item_examples
+from rankwise.planning.planner import WorstBatches, item_examples
 from rankwise.sources.base import Batches, ReadContext, Source
 from rankwise.sources.batch_maker import BatchMaker, BatchRequest, MadeBatch
 from rankwise.sources.indexable import check_indexable, check_one_length_each
-from rankwise.sources.mixed.planner import WorstBatches
 from rankwise.sources.mixed.repeats import AnyPlanner, planner_for
-from rankwise.sources.planned import PlannedRows, ScheduleProgress, continue_schedule, saved_bits
+from rankwise.sources.planned import PlannedRows, ScheduleProgress, continue_schedule, saved_bits, steps_done_at
 from rankwise.sources.row_order import without_order
 from rankwise.sources.workers import WorkerPool, set_dataset_epoch
 from rankwise.state.position import Position, StepInfo
@@ -33,11 +33,12 @@ class IndexedSource(Source):
     options: PlanOptions
     fills_empty_batches = True
 
-    def __init__(self, dataset: Any, lengths: Any, options: PlanOptions) -> None:
+    def __init__(self, dataset: Any, lengths: Any, options: PlanOptions, groups: Any = None) -> None:
         check_indexable(dataset)
         self.dataset = dataset
         self.options = options
-        self.lengths = as_lengths(lengths)
+        self.lengths, self.groups = lengths_and_groups(lengths, groups, options)
+        self._group_numbers = None if self.groups is None else self.groups.numbers
         self.examples = len(self.lengths)
         self.unit = unit_of(self.lengths)
         check_lengths(self.lengths, options)
@@ -48,6 +49,15 @@ class IndexedSource(Source):
 
     def data(self, context: ReadContext) -> dict[str, Any]:
         return self._data
+
+    def settings(self, context: ReadContext) -> dict[str, Any]:
+        return {**super().settings(context), **digests_of(self.lengths, self.groups, self.options)}
+
+    def revise(self, **changes: Any) -> None:
+        earlier = self.options
+        super().revise(**changes)
+        if self.options != earlier:
+            self._planners, self._resumed = {}, None
 
     def length(self, context: ReadContext) -> int:
         return self._planner(context).steps
@@ -98,7 +108,7 @@ class IndexedSource(Source):
 
     def worst_batches(self, options: PlanOptions, replicas: int) -> WorstBatches:
         """The batches most likely to run out of memory under these options, and the top cost."""
-        return planner_for(self.lengths, options, replicas).worst_batches()
+        return planner_for(self.lengths, options, replicas, groups=self._group_numbers).worst_batches()
 
     def _describe(self, schedule: PlannedRows, row: int, rank: int, request: BatchRequest, made: MadeBatch) -> StepInfo:
         """What is known of a batch: from the plan for all ranks, and from the worker for this one."""
@@ -123,6 +133,7 @@ class IndexedSource(Source):
             step_length=schedule.mean_step[1],
             own_length=own_length,
             progress=ScheduleProgress(schedule, row + 1),
+            group=None if self.groups is None else self.groups.labels[self.groups.numbers[request.indices[0]]],
             skipped=[] if is_planned_filler else made.skipped,
         )
 
@@ -145,12 +156,10 @@ class IndexedSource(Source):
         """The planner of whole epochs, which is made once."""
         key = context.replicas, context.accumulation, context.kept
         if key not in self._planners:
-            self._planners = {key: self._new_planner(context, done=None)}
+            self._planners = {key: self._new_planner(context)}
         return self._planners[key]
 
-    def _new_planner(self, context: ReadContext, done: Bools | None) -> AnyPlanner:
-        # The training loop has been given the accumulation of whole epochs, so the rest of one must have it too.
-        rows_a_step = None if done is None else self.accumulation(context)
+    def _new_planner(self, context: ReadContext, done: Bools | None = None, **of_the_rest: Any) -> AnyPlanner:
         return planner_for(
             self.lengths,
             self.options,
@@ -158,42 +167,29 @@ class IndexedSource(Source):
             done,
             accumulation=context.accumulation,
             kept=context.kept,
-            rows_a_step=rows_a_step,
+            groups=self._group_numbers,
+            **of_the_rest,
         )
 
-    def _schedule(self, position: Position, context: ReadContext, done: Bools | None) -> PlannedRows:
-        planner = self._planner(context) if done is None else self._new_planner(context, done)
+    def _schedule(self, position: Position, context: ReadContext, done: Bools | None, steps_done: int) -> PlannedRows:
+        planner = self._planner(context)
+        if done is not None:
+            # The training loop has the accumulation and the schedule of whole epochs, so the rest of one keeps both.
+            rows_left = planner.rows_after(steps_done)
+            planner = self._new_planner(context, done, rows_a_step=planner.accumulation, rows_left=rows_left)
         plan = planner.plan(context.seed, position.shuffle_epoch)
         return PlannedRows(planner, plan, self.lengths, packed=self.options.packed, skipped=done)
-
-    def _version_1_schedule(self, position: Position, context: ReadContext, done: Bools | None) -> PlannedRows:
-        """Checkpoints of format version 1 finish their epoch as it was planned, with "synced" as the default order."""
-        options = replace(self.options, order="synced") if self.options.order == "stratified" else self.options
-        planner = Planner(
-            self.lengths,
-            options,
-            context.replicas,
-            done=done,
-            mix=done is None,
-            accumulation=context.accumulation,
-            kept=context.kept,
-            rows_a_step=self.accumulation(context),
-        )
-        plan = planner.plan(context.seed, position.shuffle_epoch)
-        return PlannedRows(planner, plan, self.lengths, packed=options.packed, skipped=done)
 
     def _locate(self, position: Position, context: ReadContext) -> tuple[PlannedRows, int]:
         """The schedule to follow, and its row that comes next."""
         plan_without = partial(self._schedule, position, context)
         if not _has_done_bitmap(position):
-            return plan_without(None), 0
+            return plan_without(None, 0), 0
         key = position.progress, context.replicas, context.seed, context.accumulation, context.kept
         if self._resumed is None or self._resumed[0] != key:
             saved = position.saved()
-            other_ways = []
-            if self.options.step_tokens is None:
-                other_ways.append(partial(self._version_1_schedule, position, context))
-            self._resumed = key, *continue_schedule(saved, saved["items"], plan_without, *other_ways)
+            steps_done = steps_done_at(position, self.accumulation(context))
+            self._resumed = key, *continue_schedule(saved, saved["items"], plan_without, steps_done=steps_done)
         return self._resumed[1:]
 
     def _load(self, requests: Iterator[BatchRequest], context: ReadContext, seed_key: Sequence[int]) -> Iterator[Any]:

@@ -7,10 +7,10 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from rankwise.planning import EpochPlan, Usage, measure
-from rankwise.planning.arrays import Bools, Floats
+from rankwise.planning.arrays import Bools, Floats, divide_up
 from rankwise.sources.mixed.repeats import AnyPlanner
 from rankwise.state.bitmaps import decode_bits, encode_bits
-from rankwise.state.position import PositionError
+from rankwise.state.position import Position, PositionError
 
 _BATCHES_MEASURED_AT_ONCE = 4096
 
@@ -122,23 +122,30 @@ AnySchedule = TypeVar("AnySchedule", bound=Schedule)
 
 
 def continue_schedule(
-    saved: Mapping[str, Any],
-    items: int,
-    plan_without: Callable[[Bools | None], AnySchedule],
-    *other_ways: Callable[[Bools | None], AnySchedule],
+    saved: Mapping[str, Any], items: int, plan_without: Callable[..., AnySchedule], *, steps_done: int | None = None
 ) -> tuple[AnySchedule, int]:
     """The schedule and row to go on from: the interrupted one if it comes out the same, else one for the rest.
 
     Only the record of what is done is trusted, so a change of ranks, options or planner cannot lose examples.
-    `plan_without(done)` plans all other items. `other_ways` are further ways in which the saved run may have planned.
+    `plan_without(done)` plans all other items. If `steps_done`, the epoch's optimizer steps so far, is given, it also
+    gets the number that came before its plan.
     """
     done, skipped = saved_bits(saved, items)
-    saved_row = saved["plan"]["step"]
-    for way in (plan_without, *other_ways):
-        schedule = way(skipped)
-        # The same optimizer steps may now be cut into another number of rows.
-        saved_accumulation = saved["plan"].get("accumulation") or schedule.accumulation
-        row = saved_row * schedule.accumulation // saved_accumulation
-        if row <= len(schedule) and np.array_equal(schedule.done_before(row), done):
-            return schedule, row
-    return plan_without(done), 0
+    saved_row, saved_accumulation = saved["plan"]["step"], saved["plan"].get("accumulation")
+
+    def plan(without: Bools | None, rows_ago: int) -> AnySchedule:
+        if steps_done is None:
+            return plan_without(without)
+        return plan_without(without, steps_done - rows_ago // (saved_accumulation or 1))
+
+    schedule = plan(skipped, saved_row)
+    # The same optimizer steps may now be cut into another number of rows.
+    row = saved_row * schedule.accumulation // (saved_accumulation or schedule.accumulation)
+    if row <= len(schedule) and np.array_equal(schedule.done_before(row), done):
+        return schedule, row
+    return plan(done, 0), 0
+
+
+def steps_done_at(position: Position, accumulation: int) -> int:
+    """The epoch's optimizer steps before a position. `accumulation` stands in where the position has none."""
+    return divide_up(position.batches, position.accumulation or accumulation)

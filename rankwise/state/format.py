@@ -118,20 +118,8 @@ def _parsed(entries: Mapping[str, Any]) -> LoaderState:
         position=position,
         seed=None if seed is None else _count(seed),
         data=dict(entries["data"]),
-        step_size=_step_size(entries["step_size"]),
+        step_size=None if entries["step_size"] is None else StepSize(**entries["step_size"]),
         divisors=[{name: _positive(value) for name, value in divisor.items()} for divisor in entries["divisors"]],
-    )
-
-
-def _step_size(saved: Mapping[str, Any] | None) -> StepSize | None:
-    if saved is None:
-        return None
-    budget = saved["max_tokens"]
-    two_sided = isinstance(budget, (list, tuple))  # JSON turns a tuple into a list
-    return StepSize(
-        replicas=_count(saved["replicas"], least=1),
-        accumulation=_count(saved["accumulation"], least=1),
-        max_tokens=tuple(map(_positive, budget)) if two_sided else _positive(budget),
     )
 
 

@@ -82,6 +82,7 @@ class StepInfo:
         own_length: The summed length of this rank's examples.
         sources: For a mix, the name of each example's source.
         source_amounts: For a mix, how much of each source all ranks' batches hold, in the unit of its shares.
+        group: The label of the batch's group, if the loader has `groups`.
         skipped: The examples that were meant for this batch and could not be read.
         ends_step: Whether the optimizer is due to step after this batch.
 
@@ -105,6 +106,7 @@ class StepInfo:
     progress: Progress = field(repr=False)  # the source's record after this batch
     sources: list[str] | None = None
     source_amounts: dict[str, float] | None = None
+    group: Any = None
     skipped: list[BadExample] = field(default_factory=list)
 
     # The loader adds these.

@@ -59,7 +59,7 @@ def test_a_whole_pass_moves_the_epoch_on_and_a_peek_does_not():
     assert [batch["id"].tolist() for batch in copy] == [batch["id"].tolist() for batch in loader] != first
 
 
-@pytest.mark.parametrize("option", ["batch_size", "drop_last", "sampler", "max_token"])
+@pytest.mark.parametrize("option", ["drop_last", "sampler", "max_token"])
 def test_options_that_cannot_apply_are_refused(option):
     with pytest.raises(TypeError, match=option):
         loader_for(5, **{option: 1})

@@ -62,7 +62,7 @@ def test_the_default_seed_is_the_users():
         ([1, "long"], {}, r"lengths\[1\] is 'long'"),
         ([[1, 2], [3]], {}, r"lengths\[1\] is \[3\]"),
         ([], {}, "empty"),
-        (np.ones((4, 3)), {}, r"shape \(4, 3\)"),
+        (np.ones((4, 3, 2)), {}, r"shape \(4, 3, 2\)"),
         ((n for n in [1]), {}, "generator"),
         ([61, 2, 99], {}, r"2 of 3 .* lengths\[2\] = 99.*oversize='drop'.*oversize='alone'"),
         ([1], {"num_replicas": 2, "rank": 2}, "rank=2 is out of range"),

@@ -18,7 +18,7 @@ _DRAWS_IN_A_RUN = 8  # about as many as may take one draw's place
 
 
 class Lineup:
-    """One source's examples in order of length.
+    """One source's examples in order of length, or kind by kind and then in order of length.
 
     Attributes:
         count: The source's draws in an epoch.
@@ -27,8 +27,10 @@ class Lineup:
         expected: How many of an epoch's draws come before each example, on average, and last of all `count`.
     """
 
-    def __init__(self, quota: Quota, lengths: Floats) -> None:
+    def __init__(self, quota: Quota, lengths: Floats, kinds: Ints | None = None) -> None:
         order = length_order(lengths[quota.examples], run=_DRAWS_IN_A_RUN * len(quota.examples) / quota.count)
+        if kinds is not None:
+            order = order[ascending(kinds[quota.examples[order]])]
         self.count = quota.count
         self.examples = quota.examples[order]
         self.weights = None if quota.weights is None else quota.weights[order]

@@ -6,6 +6,7 @@ import numpy as np
 
 from rankwise.planning.arrays import Bools, Floats, Ints
 from rankwise.planning.cost import both_sides
+from rankwise.planning.groups import members_by_group
 from rankwise.sources.mix import Mix
 
 
@@ -56,6 +57,19 @@ def exact_quotas(sources: list[Ints], draws: Ints) -> list[Quota]:
             weights = draws[examples].astype(np.float64)
             quotas.append(Quota(examples, _unless_equal(weights), int(weights.sum())))
     return quotas
+
+
+def split_by_kind(quota: Quota, kinds: Ints, *, spare: float) -> list[Quota]:
+    """A quota for each kind of a source's examples, with `spare` more draws than that kind gets on average."""
+    rates = quota.rates
+    return [
+        Quota(
+            quota.examples[own],
+            None if quota.weights is None else _unless_equal(quota.weights[own]),
+            max(1, round(rates[own].sum() + spare)),
+        )
+        for own in members_by_group(kinds[quota.examples])
+    ]
 
 
 def _candidates(mix: Mix, name: str, usable: Bools) -> tuple[Ints, Floats | None]:

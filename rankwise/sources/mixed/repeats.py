@@ -1,13 +1,14 @@
 """Plans the repeats of `Buckets(repeats=...)` as a mix of the buckets, which keeps an example's copies apart."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from rankwise.planning import Buckets, EpochPlan, Planner, PlanOptions, StepSize
 from rankwise.planning.arrays import Bools, Floats
-from rankwise.planning.planner import item_examples
-from rankwise.sources.mixed.planner import MixPlanner, WorstBatches, usable_examples
+from rankwise.planning.planner import WorstBatches, item_examples
+from rankwise.sources.mixed.planner import MixPlanner, usable_examples
 from rankwise.sources.mixed.quotas import exact_quotas
 
 
@@ -21,9 +22,8 @@ class RepeatPlanner:
         replicas: int,
         done: Bools | None = None,
         *,
-        accumulation: int = 1,
         kept: StepSize | None = None,
-        rows_a_step: int | None = None,
+        **arguments: Any,
     ) -> None:
         examples = item_examples(lengths, options)
         assert examples is not None
@@ -35,13 +35,12 @@ class RepeatPlanner:
         members = [np.flatnonzero(buckets == bucket) for bucket in range(len(options.buckets.edges))]
         once = replace(options, buckets=replace(options.buckets, repeats=None))
         quotas = exact_quotas(members, self._draws)
-        self._planner = MixPlanner(
-            quotas, lengths, once, replicas, accumulation=accumulation, kept=kept, rows_a_step=rows_a_step
-        )
+        self._planner = MixPlanner(quotas, lengths, once, replicas, kept=kept, **arguments)
         self.items = len(examples)
         self.steps = self._planner.of_slots.steps
         self.accumulation = self._planner.of_slots.accumulation
         self.mean_step = self._planner.mean_step
+        self.rows_after = self._planner.of_slots.rows_after
 
     def plan(self, seed: int, epoch: int) -> EpochPlan:
         """One epoch's batches for all ranks. An example's items are used up in the order of training."""
@@ -63,28 +62,10 @@ AnyPlanner = Planner | RepeatPlanner
 
 
 def planner_for(
-    lengths: Floats,
-    options: PlanOptions,
-    replicas: int,
-    done: Bools | None = None,
-    *,
-    accumulation: int = 1,
-    kept: StepSize | None = None,
-    rows_a_step: int | None = None,
+    lengths: Floats, options: PlanOptions, replicas: int, done: Bools | None = None, **arguments: Any
 ) -> AnyPlanner:
-    """The planner of a dataset's epochs, or with `done` of the rest of one."""
+    """The planner of a dataset's epochs, or with `done` of the rest of one. The arguments are `Planner`'s."""
     if isinstance(options.buckets, Buckets) and options.buckets.repeats is not None:
-        return RepeatPlanner(
-            lengths, options, replicas, done, accumulation=accumulation, kept=kept, rows_a_step=rows_a_step
-        )
+        return RepeatPlanner(lengths, options, replicas, done, **arguments)
     # The rest of an epoch is planned once, so it needs no new batch-mates.
-    return Planner(
-        lengths,
-        options,
-        replicas,
-        done=done,
-        mix=done is None,
-        accumulation=accumulation,
-        kept=kept,
-        rows_a_step=rows_a_step,
-    )
+    return Planner(lengths, options, replicas, done=done, mix=done is None, **arguments)

@@ -31,20 +31,24 @@ class Slots:
     lengths: Floats
     bounds: Ints
     draws: Ints  # the draw that each slot starts with; draws are counted source by source, in order of length
+    examples: Ints  # for each slot, a long one of the examples that it can get
 
 
-def make_slots(lineups: list[Lineup], lengths: Floats, options: PlanOptions, batch: PlanOptions) -> Slots:
+def make_slots(lineups: list[Lineup], lengths: Floats, kinds: Ints | None, batch: PlanOptions) -> Slots:
     """The slots that any epoch's draws fit. `batch` says how many examples a batch holds."""
-    longest = np.concatenate([lengths[:0], *(_longest_draws(lineup, lengths) for lineup in lineups)])
+    found = [_longest_draws(lineup, lengths) for lineup in lineups]
+    longest = np.concatenate([lengths[:0], *(own for own, _ in found)])
+    examples = np.concatenate([np.zeros(0, dtype=np.int32), *(own for _, own in found)])
     count = len(longest)
     if all(lineup.count == len(lineup.examples) and lineup.weights is None for lineup in lineups):
-        return Slots(longest, np.arange(count + 1), np.arange(count))
+        return Slots(longest, np.arange(count + 1), np.arange(count), examples)
 
     # Scrambled first, so that the sources are interleaved where lengths are equal.
     draws = np.random.default_rng(0).permutation(count)
     usual_size = float(np.median(size_limits(longest[draws[:1024]], batch)))
     draws = draws[length_order(longest[draws], run=_BATCHES_IN_A_RUN * usual_size)]
-    kinds = _kinds(longest[draws], options)
+    # An example that is over the budget has a batch of its own too.
+    kinds = over_budget(longest[draws], batch) + (0 if kinds is None else 2 * kinds[examples[draws]])
     by_kind = ascending(kinds)
     draws, kinds = draws[by_kind], kinds[by_kind]
     copies, numbers = (np.concatenate(parts) for parts in zip(*map(_copies_of_draws, lineups), strict=True))
@@ -53,25 +57,26 @@ def make_slots(lineups: list[Lineup], lengths: Floats, options: PlanOptions, bat
     for start, stop in pairwise([*run_starts(kinds).tolist(), count]):
         starts.append(np.arange(start, stop, GROUP_SIZE))
         own = draws[start:stop]
-        if options.packed or copies[own].max() == 1:
+        if batch.packed or copies[own].max() == 1:
             continue
-        own[:] = own[_staggered(copies[own], numbers[own], size_limits(longest[own], batch), mixes=options.shuffle)]
+        own[:] = own[_staggered(copies[own], numbers[own], size_limits(longest[own], batch), mixes=batch.shuffle)]
         # The copies of the longest examples have been moved down, and need batches of their length there.
         slot_lengths[start:stop] = np.maximum.accumulate(longest[own]) if lengths.ndim == 1 else longest[own]
     bounds = np.append(np.concatenate(starts), count)
-    return Slots(np.maximum.reduceat(slot_lengths, bounds[:-1])[group_numbers(bounds)], bounds, draws)
+    slot_lengths = np.maximum.reduceat(slot_lengths, bounds[:-1])[group_numbers(bounds)]
+    return Slots(slot_lengths, bounds, draws, examples[draws])
 
 
-def _longest_draws(lineup: Lineup, lengths: Floats) -> Floats:
-    """The longest that each of a source's draws can be in any epoch, with the draws in order of length."""
+def _longest_draws(lineup: Lineup, lengths: Floats) -> tuple[Floats, Ints]:
+    """The longest that each of a source's draws can be in any epoch, and the last example that it can be."""
     own = lengths[lineup.examples]
     draws = np.arange(lineup.count)
     last = np.searchsorted(lineup.expected[:-1], draws + lineup.deviation, side="right") - 1
     if own.ndim == 1:
-        return own[last]
+        return own[last], lineup.examples[last]
     first = np.searchsorted(lineup.expected[1:], draws + 1 - lineup.deviation)
     ranges = np.stack([np.minimum(first, last), last + 1], axis=1).ravel()
-    return np.maximum.reduceat(np.concatenate([own, own[-1:]]), ranges)[::2]
+    return np.maximum.reduceat(np.concatenate([own, own[-1:]]), ranges)[::2], lineup.examples[last]
 
 
 def _copies_of_draws(lineup: Lineup) -> tuple[Ints, Ints]:
@@ -83,12 +88,12 @@ def _copies_of_draws(lineup: Lineup) -> tuple[Ints, Ints]:
     return copies, draws % copies
 
 
-def _kinds(lengths: Floats, options: PlanOptions) -> Ints:
-    """A number for each length. Two kinds share no batch: they differ in bucket, or one is over the budget."""
-    kinds = over_budget(lengths, options).astype(np.int64)
-    if isinstance(options.buckets, Buckets):
-        kinds += np.searchsorted(options.buckets.edges, lengths)
-    return kinds
+def kinds_of(lengths: Floats, groups: Ints | None, options: PlanOptions) -> Ints | None:
+    """A number for each example's group and bucket, or None if there are neither. Two kinds share no batch."""
+    if not isinstance(options.buckets, Buckets):
+        return groups
+    buckets = np.searchsorted(options.buckets.edges, lengths)
+    return buckets if groups is None else groups.astype(np.int64) * (len(options.buckets.edges) + 1) + buckets
 
 
 def _staggered(copies: Ints, numbers: Ints, batch_sizes: Ints, *, mixes: bool) -> Ints:

@@ -10,17 +10,19 @@ from rankwise.distributed.collectives import gather_objects
 from rankwise.lengths.digest import digest
 from rankwise.planning import Buckets, PlanOptions
 from rankwise.planning.arrays import Ints
-from rankwise.planning.cost import both_sides
+from rankwise.planning.cost import both_sides, over_budget
+from rankwise.planning.groups import Groups
+from rankwise.planning.planner import WorstBatches
 from rankwise.progress import print_once
 from rankwise.sources.base import Batches, ReadContext, Source
 from rankwise.sources.batch_maker import BatchRequest, MadeBatch
 from rankwise.sources.indexable import check_indexable, check_one_length_each
 from rankwise.sources.indexed import IndexedSource
 from rankwise.sources.mix import Mix
-from rankwise.sources.mixed.planner import MixPlanner, WorstBatches, usable_examples
+from rankwise.sources.mixed.planner import MixPlanner, usable_examples
 from rankwise.sources.mixed.progress import History, MixProgress, MixRows, Part, read_interrupted, times_seen
-from rankwise.sources.mixed.quotas import Quota, exact_quotas, quotas_of
-from rankwise.sources.planned import PlannedRows
+from rankwise.sources.mixed.quotas import Quota, quotas_of
+from rankwise.sources.planned import PlannedRows, steps_done_at
 from rankwise.state.position import Position, Progress, StepInfo
 
 
@@ -29,10 +31,14 @@ class MixedSource(IndexedSource):
 
     dataset: Mix
 
-    def __init__(self, mix: Mix, lengths: Any, options: PlanOptions) -> None:
+    def __init__(self, mix: Mix, lengths: Any, options: PlanOptions, groups: Any = None) -> None:
         _check_mix(mix, options)
-        super().__init__(mix, lengths, options)
-        quotas_of(mix, usable_examples(self.lengths, options))  # so that shares that cannot be met are refused now
+        if isinstance(groups, str) and groups == "sources":
+            sizes = [span.stop - span.start for span in mix.spans.values()]
+            groups = Groups(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), list(mix.spans))
+        super().__init__(mix, mix.lengths if lengths is None else lengths, options, groups)
+        is_dropped = over_budget(self.lengths, options) & (options.oversize == "drop")
+        quotas_of(mix, ~is_dropped)  # so that shares that cannot be met are refused now
         self._first_weights = mix.weights_digest()
         self._changes_compared = mix.changes
         self._whole: tuple[Any, MixPlanner] | None = None
@@ -70,7 +76,7 @@ class MixedSource(IndexedSource):
 
     def worst_batches(self, options: PlanOptions, replicas: int) -> WorstBatches:
         quotas = quotas_of(self.dataset, usable_examples(self.lengths, options))
-        return MixPlanner(quotas, self.lengths, options, replicas).worst_batches()
+        return MixPlanner(quotas, self.lengths, options, replicas, groups=self._group_numbers).worst_batches()
 
     @cached_property
     def _parts(self) -> list[Part]:
@@ -96,7 +102,7 @@ class MixedSource(IndexedSource):
 
     def _whole_planner(self, context: ReadContext) -> MixPlanner:
         """The planner of whole epochs, which is made once for each set of weights."""
-        key = self.dataset.weights_digest(), context.replicas, context.accumulation, context.kept
+        key = self.dataset.weights_digest(), self.options, context.replicas, context.accumulation, context.kept
         if self._whole is None or self._whole[0] != key:
             self._whole = key, self._planner_of(self._quotas(context), context)
         return self._whole[1]
@@ -106,7 +112,13 @@ class MixedSource(IndexedSource):
 
     def _planner_of(self, quotas: list[Quota], context: ReadContext) -> MixPlanner:
         return MixPlanner(
-            quotas, self.lengths, self.options, context.replicas, accumulation=context.accumulation, kept=context.kept
+            quotas,
+            self.lengths,
+            self.options,
+            context.replicas,
+            accumulation=context.accumulation,
+            kept=context.kept,
+            groups=self._group_numbers,
         )
 
     def _locate(self, position: Position, context: ReadContext) -> tuple[MixRows, int]:
@@ -141,7 +153,7 @@ class MixedSource(IndexedSource):
             return self._rows(seen, rest.draw(seen, context.seed, position.shuffle_epoch), position, context), 0
 
         usable = usable_examples(self.lengths, self.options, context.kept)
-        schedule = self._rows(saved.seen, saved.draws * usable, position, context)
+        schedule = self._rows(saved.seen, saved.draws * usable, position, context, saved.row // saved.accumulation)
         # The same optimizer steps may now be cut into another number of rows.
         row = saved.row * schedule.accumulation // saved.accumulation
         if row > len(schedule) or not np.array_equal(schedule.trained_before(row), saved.trained):
@@ -149,21 +161,12 @@ class MixedSource(IndexedSource):
         schedule.weights = saved.weights
         return schedule, row
 
-    def _rows(self, seen: Ints, draws: Ints, position: Position, context: ReadContext) -> MixRows:
-        """The schedule of these draws. It has the usual number of batches if they fit the usual slots."""
-        planner = self._whole_planner(context)
-        if not planner.fits(draws):
-            sources = [np.arange(part.span.start, part.span.stop) for part in self._parts]
-            quotas = exact_quotas(sources, draws)
-            planner = MixPlanner(
-                quotas,
-                self.lengths,
-                self.options,
-                context.replicas,
-                accumulation=context.accumulation,
-                kept=context.kept,
-                rows_a_step=planner.of_slots.accumulation,
-            )
+    def _rows(self, seen: Ints, draws: Ints, position: Position, context: ReadContext, steps_ago: int = 0) -> MixRows:
+        """The schedule of these draws, from so many optimizer steps ago. It has the epoch's usual number of batches."""
+        whole = self._whole_planner(context)
+        sources = [np.arange(part.span.start, part.span.stop) for part in self._parts]
+        steps_done = steps_done_at(position, whole.of_slots.accumulation) - steps_ago
+        planner = whole.for_draws(draws, sources, steps_done=steps_done)
         return MixRows(
             planner,
             planner.plan(draws, seen, context.seed, position.shuffle_epoch),

@@ -8,7 +8,7 @@ import numpy as np
 
 from rankwise.planning import EpochPlan, Planner, PlanOptions, measure
 from rankwise.planning.arrays import Bools, Floats, Ints, ascending, bounds_of, divide_up
-from rankwise.planning.cost import example_costs, over_budget, side_costs
+from rankwise.planning.cost import example_costs, over_budget
 from rankwise.planning.ordering import stratified_order
 from rankwise.planning.seeds import shared_stream
 from rankwise.sources.base import ReadContext
@@ -126,7 +126,7 @@ class BatchDealer(Dealer):
         fillers = rows - len(batches)
         if batches:
             members, bounds = np.concatenate(batches), bounds_of(np.array([len(batch) for batch in batches]))
-            usage = measure(side_costs(own.lengths, options), members, bounds, np.arange(len(batches)), options.packed)
+            usage = measure(self.costs(own.lengths), members, bounds, np.arange(len(batches)), options.packed)
             costs[fillers:] = usage.padded
             lengths[fillers:] = usage.padded if options.packed else usage.padded / usage.sizes
         seed, key = (context.seed, own.key) if options.shuffle else (0, 0)

@@ -12,7 +12,7 @@ import numpy as np
 
 from rankwise.planning import PlanOptions
 from rankwise.planning.arrays import Bools, Floats, Ints, divide_up, sort_within_groups
-from rankwise.planning.capacity import capacity_for, needs_sorting
+from rankwise.planning.capacity import Capacity, is_cut_by_length
 from rankwise.planning.cost import both_sides, over_budget
 from rankwise.planning.lengths import show
 from rankwise.planning.seeds import dealing_stream
@@ -136,7 +136,8 @@ class StepDealer(BatchDealer):
     def _fitting(self, lengths: Floats, bounds: Ints) -> Ints:
         """The steps' bounds, with any step that needs more batches than it has cut in two."""
         while len(lengths):
-            too_large = fewest_batches(lengths, bounds, self.options, None) > self.context.replicas * self.accumulation
+            capacity = Capacity(lengths, None, self.options, None)
+            too_large = fewest_batches(capacity, bounds) > self.context.replicas * self.accumulation
             if not too_large.any():
                 break
             warnings.warn(
@@ -152,7 +153,7 @@ class StepDealer(BatchDealer):
         cells = np.full(len(round.lengths), UNPLANNED, dtype=np.int64)
         if not len(members):
             return Dealing.from_cells(cells, 0, replicas, rank)
-        capacity = capacity_for(round.lengths[members], self.options, None)
+        capacity = Capacity(round.lengths[members], None, self.options, None)
         cuts = split_steps(capacity, bounds, replicas, self.accumulation, parts)
         # Batches of like cost share a row, and go to its ranks at random.
         steps, batches = len(cuts), replicas * self.accumulation
@@ -173,7 +174,7 @@ def _step_by_step(lengths: Floats, cells: Ints, parts: int, steps: int, options:
         np.maximum.at(longest, own_cells, both_sides(lengths)[members])
     members = members[np.lexsort((own_cells, -longest[own_cells], own_cells // parts))]
     bounds = np.searchsorted(cells[members] // parts, np.arange(steps + 1))
-    if needs_sorting(lengths, options):
+    if is_cut_by_length(lengths, options):
         members = members[sort_within_groups(lengths[members], bounds)]
     return members, bounds
 

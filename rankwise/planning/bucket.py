@@ -1,4 +1,4 @@
-"""Cuts one bucket into batches, from its longest example down.
+"""Works out the sizes of one bucket's batches, from its longest example down.
 
 Positions count in the sorted examples. A batch's `top` is the position just past its longest example. A whole run of
 batches of one size is cut at a time, so the work grows with the distinct sizes and not with the examples.
@@ -19,8 +19,8 @@ Runs = list[tuple[int, int]]  # (batch size, batches)
 _ROUNDING = 1 + 1e-12  # so that a batch which costs exactly its target is within it
 
 
-class Cutter:
-    """Cuts the bucket made of the bins from `first` to before `last`. It holds positions `start` to `stop`."""
+class Bucket:
+    """The bucket made of the bins from `first` to before `last`. It holds positions `start` to `stop`."""
 
     def __init__(self, bins: LengthBins, first: int, last: int) -> None:
         # Lists, because `bisect` on them is many times quicker than numpy is for a single value.
@@ -103,6 +103,6 @@ def batch_count(runs: Runs) -> int:
     return sum(batches for _, batches in runs)
 
 
-def cutters_of(bins: LengthBins) -> list[Cutter]:
-    """A cutter for each bucket."""
-    return [Cutter(bins, first, last) for first, last in pairwise([0, *bins.bucket_stops.tolist()])]
+def buckets_of(bins: LengthBins) -> list[Bucket]:
+    """The buckets that these bins make."""
+    return [Bucket(bins, first, last) for first, last in pairwise([0, *bins.bucket_stops.tolist()])]
