@@ -18,7 +18,7 @@ from rankwise import api
 from rankwise.api import *
 
 if TYPE_CHECKING:
-    from accelerate_ext.trainer import BucketTrainer, bucketed  # noqa: F401
+    from accelerate_ext.trainer import BucketingArguments, BucketTrainer, bucketed  # noqa: F401
 
 __all__ = [
     "PreparedLoader",
@@ -34,6 +34,6 @@ __all__ += api.__all__
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("BucketTrainer", "bucketed"):
+    if name not in ("BucketingArguments", "BucketTrainer", "bucketed"):
         raise AttributeError(f"module 'accelerate_ext' has no attribute {name!r}")
     return getattr(import_module("accelerate_ext.trainer"), name)  # transformers is optional, and slow to import

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, IterableDatasetShard
+from accelerate import PartialState
+from accelerate.data_loader import BatchSamplerShard, DataLoaderAdapter, DataLoaderDispatcher, IterableDatasetShard
+from torch.utils.data import IterableDataset
 
 from rankwise.extras import require_names
 from rankwise.loading.guards import LOADER_MISUSE
@@ -39,6 +41,20 @@ def has_sharded_loader(accelerator: Any) -> bool:
         or isinstance(getattr(loader, "dataset", None), IterableDatasetShard)
         for loader in accelerator._dataloaders
     )
+
+
+def before_prepare(dataloader: Any) -> tuple[Any, Any]:
+    """The plain DataLoader inside one that may have gone through `accelerator.prepare`, and its own batch sampler."""
+    if isinstance(dataloader, DataLoaderAdapter):
+        is_split = not isinstance(dataloader, DataLoaderDispatcher) and PartialState().num_processes > 1
+        if is_split and isinstance(dataloader.dataset, IterableDataset):
+            raise ValueError(
+                "accelerator.prepare has split this stream over the ranks already, so it would be split twice. Give "
+                "the DataLoader to prepare_loader alone, and leave it out of accelerator.prepare."
+            )
+        dataloader = dataloader.base_dataloader
+    batch_sampler = getattr(dataloader, "batch_sampler", None)
+    return dataloader, batch_sampler.batch_sampler if isinstance(batch_sampler, BatchSamplerShard) else batch_sampler
 
 
 def prepared_schedulers(accelerator: Any) -> list[Any]:

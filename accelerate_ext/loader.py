@@ -7,7 +7,18 @@ from accelerate import Accelerator
 
 from accelerate_ext.loop import AcceleratorLoop
 from accelerate_ext.schedulers import SchedulerKeeper
+from rankwise.loading.guards import refuse_callers
 from rankwise.loading.loader import Batch, Loader
+from rankwise.loading.open_passes import closed_at_exit
+from rankwise.planning.options import whole_number
+from rankwise.training.schedules import Horizon
+
+_SKIPPING_MISUSE = {
+    "accelerate.data_loader": (
+        "The function accelerate.skip_first_batches would build this loader anew, without its lengths and position. "
+        "Call the method, accelerator.skip_first_batches(loader, batches)."
+    )
+}
 
 
 class PreparedLoader(Generic[Batch]):
@@ -25,19 +36,21 @@ class PreparedLoader(Generic[Batch]):
         self.accelerator = accelerator
         self.loader = loader
         self.loop = loader.loop = AcceleratorLoop(accelerator, loader)
-        self.loop.settle_accumulation()
-        self._schedulers = SchedulerKeeper(accelerator, loader.horizon(processes=accelerator.num_processes))
+        self._settle_accumulation()
+        self._schedulers = SchedulerKeeper(accelerator, self._horizon())
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "loader":
             raise AttributeError(name)
+        if name == "sampler":
+            refuse_callers(_SKIPPING_MISUSE, depth=1)
         return getattr(self.loader, name)
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.loop.batches()
+        return closed_at_exit(self.loop.batches())
 
     @property
     def end_of_dataloader(self) -> bool:
@@ -52,7 +65,42 @@ class PreparedLoader(Generic[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a saved position. `accelerator.load_state` calls this."""
         self.loader.load_state_dict(state)
-        self.loop.settle_accumulation()
+        self._settle_accumulation()
         self.accelerator.step = 0  # the position is at an optimizer step, whatever the count was when saved
         if self.loader.sizing.keeps_steps and isinstance(state, Mapping) and "schedules" in state:
             self._schedulers.restore(state["schedules"])
+
+    def _settle_accumulation(self) -> None:
+        self.loop.settle_accumulation()
+
+    def _horizon(self) -> Horizon:
+        return self.loader.horizon(processes=self.accelerator.num_processes)
+
+
+class RestOfEpoch(Generic[Batch]):
+    """What `accelerator.skip_first_batches` gives for one of our loaders. Other attributes are that loader's."""
+
+    def __init__(self, prepared: PreparedLoader[Batch], skipped: int) -> None:
+        self.prepared = prepared
+        self._skipped = whole_number("num_batches", skipped, least=0)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "prepared":
+            raise AttributeError(name)
+        return getattr(self.prepared, name)
+
+    def __len__(self) -> int:
+        loader = self.prepared.loader
+        skipped = self._skipped // self.prepared.loop.users_accumulation * loader.accumulation
+        return max(0, len(loader) - (loader.batches_before(loader.start) or skipped))
+
+    def __iter__(self) -> Iterator[Batch]:
+        self.prepared.loop.batches_to_skip = self._skipped
+        yield from self.prepared
+
+
+def skip_first_batches(accelerator: Accelerator, dataloader: Any, num_batches: int = 0) -> Any:
+    """As Accelerate's own. A loader that `load_state` has put in the middle of an epoch goes on from there."""
+    if isinstance(dataloader, PreparedLoader):
+        return RestOfEpoch(dataloader, num_batches)
+    return Accelerator.skip_first_batches(accelerator, dataloader, num_batches)

@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from contextlib import closing
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from accelerate import Accelerator
@@ -44,6 +45,9 @@ class AcceleratorLoop(UserLoop):
         self.examples_read = 0  # by this rank in the latest pass
         self.fillers_read = 0  # by all ranks in the latest pass
         self.has_ended = False  # whether the latest pass has, though a wrapper may still hold some of its batches
+        self.weighted_backward: Any = None  # what `accelerator.backward` does with a loss of this loop's batches
+        self.leaves_unfinished_epoch = False  # whether a pass after one that was broken off is the next epoch's
+        self.batches_to_skip = 0  # of the script's, at the start of the next pass
         self._signal = LastBatchSignal(self)
         self._throughput = Throughput()
 
@@ -54,6 +58,11 @@ class AcceleratorLoop(UserLoop):
         is_nested = self.accelerator.gradient_state.in_dataloader
         if not (is_nested and self.looks_like_evaluation()):  # which must not disturb the steps around it
             self.settle_accumulation()
+        self._leave_unfinished_epoch()
+        if not self._skip_batches():
+            return
+        if self.weighted_backward is not None:
+            self.weighted_backward.begin_pass()
         self.examples_read = self.fillers_read = 0
         self.has_ended = False
         shared(self.accelerator).latest_loop = self
@@ -64,6 +73,8 @@ class AcceleratorLoop(UserLoop):
                 yield from batches
         finally:
             self.has_ended = True
+            if self.weighted_backward is not None:
+                self.weighted_backward.end_pass()
             # Behind a wrapper the last batches are still to be trained, and `accumulate` must hear of the very last.
             handover = self.handover
             is_untouched = handover.reads_ahead is None and not is_nested
@@ -75,6 +86,8 @@ class AcceleratorLoop(UserLoop):
         super().hand_out(step, batch)
         self.examples_read += len(step.indices)
         self.fillers_read += step.fillers
+        if self.weighted_backward is not None:
+            self.weighted_backward.hand_out(batch)
 
     def may_be_in_training(self, batch: Any) -> bool:
         """Whether a batch that is now being trained could come from this loader."""
@@ -128,12 +141,17 @@ class AcceleratorLoop(UserLoop):
             stop_listening(self)  # there is nothing more to check in this pass
         elif self.accelerator.gradient_state.active_dataloader is self._signal:
             fix = (
-                "Make token_mean = accelerate_ext.TokenMeanLoss(accelerator, count=...), and call "
-                "token_mean.backward(loss, batch) in place of accelerator.backward(loss)."
+                "Give prepare_loader count= and call accelerator.backward(loss), or use "
+                "accelerate_ext.TokenMeanLoss(accelerator, count=...)."
             )
             raise RuntimeError(UNWEIGHTED.format(fix=fix))
 
-    def settle_accumulation(self) -> None:
+    @property
+    def users_accumulation(self) -> int:
+        """The script's own setting, which the loader may have replaced."""
+        return shared(self.accelerator).users_accumulation
+
+    def settle_accumulation(self, *, tell_accelerator: bool = True) -> None:
         """Makes the loader and the Accelerator agree on how many batches make an optimizer step."""
         accelerator, record, sizing = self.accelerator, shared(self.accelerator), self.loader.sizing
         if accelerator.gradient_accumulation_steps != (record.our_accumulation or record.users_accumulation):
@@ -141,8 +159,8 @@ class AcceleratorLoop(UserLoop):
             record.our_accumulation = None
             sizing.change_accumulation(record.users_accumulation)
         sizing.set_accumulation(record.users_accumulation)
-        if sizing.keeps_steps:
-            needed = self.loader.accumulation
+        needed = self.loader.accumulation
+        if tell_accelerator and (sizing.keeps_steps or needed != record.users_accumulation):
             sizing.check_no_conflict("gradient_accumulation_steps", record.users_accumulation, needed=needed)
             accelerator.gradient_accumulation_steps = record.our_accumulation = needed
 
@@ -159,6 +177,25 @@ class AcceleratorLoop(UserLoop):
                 tracker.log(figures, commit=False)
             else:
                 tracker.log(figures, step=number)
+
+    def _leave_unfinished_epoch(self) -> None:
+        """A stock loader shuffles anew after a `break`. Starting over would train on the same batches again."""
+        loader = self.loader
+        was_broken_off = self.has_ended and self.has_trained and loader.start is self._pass_start
+        if self.leaves_unfinished_epoch and was_broken_off and not self.looks_like_evaluation():
+            loader.set_epoch(loader.epoch + 1)
+
+    def _skip_batches(self) -> bool:
+        """Serves `skip_first_batches`, and says whether anything is left of the epoch."""
+        loader = self.loader
+        # A checkpoint holds no gradients, so the batches of a step that was not taken are trained again.
+        steps, self.batches_to_skip = self.batches_to_skip // self.users_accumulation, 0
+        if not steps or loader.start.batches:  # `load_state` has brought the loader there already
+            return True
+        with closing(loader.read(loader.start)) as batches:
+            for step, _ in islice(batches, steps * loader.accumulation):
+                loader.move_to(step.resume_at)
+        return bool(loader.start.batches)
 
     def _has_stepped(self, steps_before: int) -> bool:
         if optimizer_steps() > steps_before:

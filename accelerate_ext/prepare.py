@@ -1,53 +1,98 @@
 """Fits a loader to an Accelerator."""
 
 from functools import partial
+from typing import Any, Literal, Unpack
 
 from accelerate import Accelerator, DistributedType
 from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader
 
 from accelerate_ext import internals
+from accelerate_ext.backward import WeightedBackward
 from accelerate_ext.gather import gather_for_metrics
-from accelerate_ext.loader import PreparedLoader
+from accelerate_ext.loader import PreparedLoader, skip_first_batches
+from accelerate_ext.takeover import TakenOverLoader, take_over_for
 from rankwise.distributed.deepspeed import check_data_parallel
 from rankwise.distributed.groups import connect_world
-from rankwise.loading.loader import Batch, Loader
+from rankwise.loading.loader import Loader
+from rankwise.progress import print_once
+from rankwise.takeover import Lengths, TakeoverOptions, start_line
+from rankwise.takeover.options import check_options
+from rankwise.training.counts import Count
 
 
-def prepare_loader(accelerator: Accelerator, loader: Loader[Batch] | PreparedLoader[Batch]) -> PreparedLoader[Batch]:
-    """Fits one of our loaders to the job, in place of `accelerator.prepare`. Every rank must call.
+def prepare_loader(
+    accelerator: Accelerator,
+    loader: DataLoader[Any] | PreparedLoader[Any],
+    *,
+    lengths: Lengths | None = None,
+    count: Literal["unset"] | Count = "unset",
+    **options: Unpack[TakeoverOptions],
+) -> PreparedLoader[Any]:
+    """Makes an ordinary DataLoader batch by length, or fits one of our loaders to the job. Every rank must call.
 
-    The loader gets its dataloader rank and device placement, `accumulate` steps on its last batch, `save_state` and
-    `load_state` keep its position, and `gather_for_metrics` takes its uneven batches. With `step_tokens`, the
-    Accelerator gets the accumulation that the loader needs.
+    An ordinary DataLoader keeps its data, collator, workers and sampler's weights, and its number of batches and
+    optimizer steps. No batch has more padded tokens than its largest could, and `accelerator.backward` weights each
+    batch's mean loss by what it holds.
+
+    The result has its dataloader rank and device placement, `accumulate` steps on its last batch, `save_state` and
+    `load_state` keep its position, and `gather_for_metrics` takes its uneven batches. Where an optimizer step needs
+    another number of batches, as with `step_tokens`, the Accelerator is given that accumulation.
 
     Args:
         accelerator: The job's Accelerator.
-        loader: One of our loaders. Put any wrapper, such as a prefetcher, around the result.
+        loader: An ordinary DataLoader, prepared or not, or one of our loaders, which must not be prepared. Put any
+            wrapper, such as a prefetcher, around the result.
+        lengths: For an ordinary DataLoader, one length for each example of its dataset, or a function from an example
+            to its length. An iterable dataset needs the function.
+        count: What the loss is a mean of, as for `TokenMeanLoss`. With `lengths` it can be left unset where the loss
+            is torch's own cross-entropy, squared error or the like, with a field of the batch for its targets. Any
+            other loss is then refused at the first backward pass.
+        options: With `lengths`, further options of `BucketLoader`, such as `max_tokens` or `quadratic_length`.
 
     Example:
-        >>> loader = prepare_loader(accelerator, BucketLoader(dataset, lengths, max_tokens=4096))
+        >>> loader = prepare_loader(accelerator, loader, lengths=lambda row: len(row["input_ids"]))
     """
-    if isinstance(loader, PreparedLoader):
-        return loader
-    if not isinstance(loader, Loader):
-        raise TypeError(
-            f"prepare_loader cannot set epochs on or resume a {type(loader).__name__}. Give it "
-            "BucketLoader(dataset, lengths, max_tokens=...), and give ordinary loaders to accelerator.prepare."
-        )
+    check_options("prepare_loader", lengths, options)
     internals.check_private_names(accelerator)
+    is_ours = isinstance(loader, (Loader, PreparedLoader))
+    if is_ours and lengths is not None:
+        raise ValueError("This loader is bucketed already, so lengths= would do nothing. Leave it out.")
+    if not is_ours and lengths is None:
+        raise TypeError(
+            f"prepare_loader cannot batch a {type(loader).__name__} by length without lengths=. Give it one length "
+            "for each example, or a function such as lambda row: len(row['input_ids']), or give it a BucketLoader."
+        )
+    if isinstance(loader, PreparedLoader):
+        prepared = loader
+    elif isinstance(loader, Loader):
+        prepared = _fit_to_job(accelerator, loader, PreparedLoader)
+    else:
+        assert lengths is not None
+        takeover = take_over_for(accelerator, loader, lengths, dataloader_ranks(accelerator)[0], dict(options))
+        prepared = _fit_to_job(accelerator, takeover.loader, TakenOverLoader)
+        print_once(start_line(takeover))
+    if lengths is not None or count != "unset":
+        WeightedBackward(prepared.loop, count)
+    return prepared
+
+
+def _fit_to_job(accelerator: Accelerator, loader: Loader[Any], kind: type[PreparedLoader[Any]]) -> PreparedLoader[Any]:
     if accelerator.num_processes > 1 and loader.membership.given is None:
         connect_world("prepare_loader")
     loader.membership.bind(*(loader.membership.given or dataloader_ranks(accelerator)))
     plugin = accelerator.state.deepspeed_plugin
     if plugin is not None and plugin.is_auto("train_micro_batch_size_per_gpu"):
-        plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 1  # it only enters DeepSpeed's own reports
-    prepared = PreparedLoader(accelerator, loader)
+        # It only enters DeepSpeed's own reports.
+        plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = loader.batch_size or 1
+    prepared = kind(accelerator, loader)
     if accelerator.device_placement:
         non_blocking = accelerator.dataloader_config.non_blocking
         prepared.loop.to_device = partial(send_to_device, device=accelerator.device, non_blocking=non_blocking)
     accelerator.register_for_checkpointing(prepared)
-    # Accelerate has no hook for this, so it is replaced on this one object.
+    # Accelerate has no hook for these, so they are replaced on this one object.
     accelerator.gather_for_metrics = partial(gather_for_metrics, accelerator)
+    accelerator.skip_first_batches = partial(skip_first_batches, accelerator)
     return prepared
 
 

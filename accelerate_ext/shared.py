@@ -14,6 +14,7 @@ class Shared:
 
     users_accumulation: int  # the user's own setting, which a loader may have replaced
     plain_backward: Callable[..., None]  # `accelerator.backward` as it was before `prepare_loader` weighted it
+    replaces_backward: bool = False
     our_accumulation: int | None = None  # what a loader set last
     latest_loop: Any = None  # the loop whose pass began last
     losses: int = 0  # how many TokenMeanLoss objects have been made

@@ -1,7 +1,7 @@
 """The callback that joins our loaders to the Trainer."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal, Unpack
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -14,11 +14,15 @@ from lightning_ext.accumulation import Accumulation
 from lightning_ext.feed import Feed, batch_origins, feeds_among
 from lightning_ext.fit import Fit
 from lightning_ext.loss import TokenMeanLoss
+from lightning_ext.takeover import TrainLoaderTakeover
 from rankwise.loading.guards import BARE_SAMPLER
 from rankwise.loading.sampler import DistributedBucketSampler
 from rankwise.loading.wrappers import loader_inside
 from rankwise.sources.collating import BadExampleError
+from rankwise.takeover import Lengths, TakeoverOptions
+from rankwise.takeover.options import check_options
 from rankwise.training import optimizers
+from rankwise.training.counts import Count
 from rankwise.training.metrics import MetricRollback
 from rankwise.training.predictions import Results
 from rankwise.training.weights import UNWEIGHTED
@@ -27,18 +31,38 @@ _STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 class Bucketing(Callback):
-    """Gives our loaders their dataloader rank and epoch, and keeps their position in checkpoints.
+    """Makes the Trainer batch by length, with the steps that it would take anyway.
 
-    It sets the accumulation where a loader sizes the optimizer steps, keeps fillers out of metrics, weights logged
-    means by examples, and has `predict` return one result for each example in dataset order. Other loaders are
-    sharded as usual. It moves itself to the front of the callbacks, so that the others see the loader's true state.
+    With `lengths` it takes over the ordinary training DataLoader. That keeps its data, collator, workers and sampler's
+    weights, and its number of batches and optimizer steps. No batch has more padded tokens than its largest could.
+    Evaluation loaders are left alone.
+
+    Our own loaders need it too, in any stage. It gives them their dataloader rank and epoch, keeps their position in
+    checkpoints, and sets the accumulation where a loader sizes the optimizer steps. It keeps fillers out of metrics,
+    weights logged means by examples, and has `predict` return one result for each example in dataset order. It moves
+    itself to the front of the callbacks, so that the others see the loader's true state.
+
+    Args:
+        lengths: One length for each example of the training dataset, or a function from an example to its length. An
+            iterable dataset needs the function.
+        count: What the loss is a mean of, as for `TokenMeanLoss`, which this then adds to the callbacks. Leave it
+            unset only if you add that yourself, or do not train.
+        options: With `lengths`, further options of `BucketLoader`, such as `max_tokens` or `quadratic_length`.
 
     Example:
-        >>> trainer = Trainer(callbacks=[Bucketing(), TokenMeanLoss(count="labels")])
-        >>> trainer.fit(module, BucketLoader(dataset, lengths, max_tokens=4096, collate_fn=PadCollator()))
+        >>> trainer = Trainer(callbacks=[Bucketing(lengths=lambda row: len(row["input_ids"]), count="labels")])
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        lengths: Lengths | None = None,
+        count: Literal["unset"] | Count = "unset",
+        **options: Unpack[TakeoverOptions],
+    ) -> None:
+        check_options("Bucketing", lengths, options)
+        self._takeover = None if lengths is None else TrainLoaderTakeover(lengths, dict(options))
+        self._count = count
+        self._token_mean = None if count == "unset" else TokenMeanLoss(count)
         self._accumulation = Accumulation()
         self._fit = Fit(self._accumulation)
         self._rollback = MetricRollback()
@@ -51,6 +75,9 @@ class Bucketing(Callback):
         if stage == "fit":
             self._accumulation.give_back(trainer)
             self._fit = Fit(self._accumulation)
+            self._add_token_mean(trainer, pl_module)
+            if self._takeover is not None:
+                self._takeover.begin_fit()
         internals.adopt_loaders(trainer, partial(self._adopt, trainer))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -67,7 +94,23 @@ class Bucketing(Callback):
             # The other ranks are in the step's all-reduce, and would never join the barrier that ends a save.
             torch.distributed.destroy_process_group()
 
+    def _add_token_mean(self, trainer: Any, pl_module: LightningModule) -> None:
+        """As a callback of its own, so that checkpoints and the bar find it as they find one that the user added."""
+        if self._token_mean is None or self._token_mean in trainer.callbacks:
+            return
+        users = [callback for callback in trainer.callbacks if isinstance(callback, TokenMeanLoss)]
+        if not users:
+            trainer.callbacks.insert(1, self._token_mean)
+            self._token_mean.setup(trainer, pl_module, "fit")  # the Trainer is going through its former list
+        elif users[0].weights.counter.count != self._count:
+            raise ValueError(
+                f"Bucketing has count={self._count!r}, but the TokenMeanLoss beside it has another, and a loss is "
+                "weighted only once. Leave one of the two out."
+            )
+
     def _adopt(self, trainer: Trainer, iterables: list[Any], training: bool) -> list[Any]:
+        if training and self._takeover is not None:
+            iterables = self._takeover.replace(trainer, iterables)
         adopted = [_feed_for(trainer, iterable, training=training) for iterable in iterables]
         if training:
             self._fit.adopt(trainer, feeds_among(adopted))
@@ -84,6 +127,8 @@ class Bucketing(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fit.start(trainer)
+        if self._takeover is not None:
+            self._takeover.announce()
         if self._fit.recorder.feeds and not pl_module.automatic_optimization:
             optimizers.listen(self)
 
@@ -98,13 +143,17 @@ class Bucketing(Callback):
         if self._has_seen_backward or not self._fit.recorder.feeds:
             return
         if not any(isinstance(callback, TokenMeanLoss) for callback in trainer.callbacks):  # type: ignore[attr-defined]
-            raise RuntimeError(UNWEIGHTED.format(fix="Add lightning_ext.TokenMeanLoss(count=...) to the callbacks."))
+            raise RuntimeError(
+                UNWEIGHTED.format(fix="Add lightning_ext.TokenMeanLoss(count=...), or give Bucketing count=.")
+            )
         self._has_seen_backward = True
 
     def before_optimizer_step(self) -> None:
         """Under manual optimization, checks what Lightning would otherwise see to."""
         if not self._has_seen_backward:
-            fix = "Call self.manual_backward(loss), with lightning_ext.TokenMeanLoss(count=...) among the callbacks."
+            fix = (
+                "Call self.manual_backward(loss), with Bucketing(count=...) or TokenMeanLoss(count=...) as a callback."
+            )
             raise RuntimeError(UNWEIGHTED.format(fix=fix))
         for feed in self._fit.recorder.feeds:
             feed.loader.check_loop_accumulates(feed.step)

@@ -93,7 +93,10 @@ class Fit:
         cycles = tuple(saved["cycle"] for saved in entry.loaders or []) if counters.batches else None
         self.recorder.start_at(trainer, counters, cycles)
         resume.restore_random_state(trainer, entry)
-        resume.make_up_owed(trainer, entry, counters)
+        steps = feeds[0].loader.start.optimizer_steps
+        resume.make_up_owed(
+            trainer, entry, counters, partial(self._accumulation.time_validation, optimizer_steps=steps)
+        )
         internals.continue_fit_at(trainer, counters.epoch, counters.batches, counters.total_batches)
         internals.set_logger_step(trainer, counters.logger_step)
 
@@ -125,6 +128,8 @@ class Fit:
         """Call when a training batch has ended. It logs the throughput as often as the Trainer logs."""
         self.recorder.end_batch()
         steps = [feed.step for feed in self.recorder.feeds if feed.step is not None]
+        if steps:
+            self._accumulation.time_validation(trainer, optimizer_steps=steps[0].after.optimizer_steps)
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if not steps or not trainer.loggers or not interval:
             return
@@ -147,7 +152,7 @@ class Fit:
         length_may_differ = any(isinstance(feed.loader.source, MixedSource) for feed in feeds)
         if not self._accumulation.is_settled(trainer):
             self._settle(trainer, feeds, epoch=trainer.current_epoch)
-            length_may_differ |= any(feed.loader.sizing.saved for feed in feeds)
+            length_may_differ = True
         if length_may_differ:
             internals.refresh_train_limits(trainer)
 

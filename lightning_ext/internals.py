@@ -5,6 +5,7 @@ Where Lightning has no hook, a method is replaced on the one Trainer that we wer
 
 import inspect
 import math
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from rankwise.extras import require_names
 from rankwise.loading.guards import LOADER_MISUSE, SAMPLER_MISUSE
 
 _TRAINER_NAMES = (
+    "_accelerator_connector.is_distributed",
+    "_accelerator_connector.use_distributed_sampler",
     "_logger_connector._progress_bar_metrics",
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
@@ -188,6 +191,12 @@ def _adopted_loaders(source: Any, adopt: Callable[[list[Any], bool], list[Any]],
     return combined if is_combined else combined.iterables
 
 
+def adds_distributed_sampler(trainer: Any) -> bool:
+    """Whether the Trainer deals an ordinary DataLoader's examples to the ranks."""
+    connector = trainer._accelerator_connector
+    return bool(connector.use_distributed_sampler and connector.is_distributed)
+
+
 def restore_trainer(trainer: Any) -> None:
     """Takes off all that this file put on the Trainer, which must stay picklable."""
     epoch_loop = trainer.fit_loop.epoch_loop
@@ -238,6 +247,16 @@ def mark_last_batch(trainer: Any) -> None:
     trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
 
 
+def batch_number(trainer: Any) -> int:
+    """The number of the current batch in its epoch, from 1. It is known once the batch's first hooks have run."""
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
+
+
+def set_validation_due(trainer: Any, is_due: bool) -> None:
+    """Says whether `val_check_interval` has come round with the current batch."""
+    trainer.val_check_batch = 1 if is_due else sys.maxsize
+
+
 def was_stopped(trainer: Any) -> bool:
     """Whether the fit is ending because of `should_stop` or `max_steps`."""
     return bool(trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
@@ -274,8 +293,8 @@ def weigh_logged_means(trainer: Any, examples: int | None, *, filler: bool) -> N
         # Lightning averages the ranks' counts, which truncates them unless they are floats.
         weight = 0.0 if left_out else float(batch_size)
         type(results).update_metrics(results, key, value, weight)
-        if left_out:
-            logged.value = before
+        if before is not None:
+            logged.value = before.to(logged.value.dtype)  # the ranks must reduce one type, as for float64
 
     results.update_metrics = update_metrics
     results.batch_size = examples

@@ -1,5 +1,6 @@
 """Continues a fit from a checkpoint's entry."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -88,7 +89,9 @@ def restore_random_state(trainer: Trainer, entry: Entry) -> None:
         set_random_state(entry.random_states[trainer.global_rank], trainer.strategy.root_device)
 
 
-def make_up_owed(trainer: Trainer, entry: Entry, counters: Counters) -> None:
+def make_up_owed(
+    trainer: Trainer, entry: Entry, counters: Counters, time_validation: Callable[[Trainer], None]
+) -> None:
     """Runs the validation and the metric-led schedulers that were still due when the checkpoint was taken."""
     owed = entry.owed
     if counters.epoch != entry.counters.epoch or not (owed.batch_end or owed.epoch_end):
@@ -96,6 +99,7 @@ def make_up_owed(trainer: Trainer, entry: Entry, counters: Counters) -> None:
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in owed.metrics.items()})
     internals.go_to_end_of_last_batch(trainer, counters.epoch, counters.batches, counters.total_batches)
     if owed.batch_end:
+        time_validation(trainer)
         internals.finish_batch(trainer, logger_step=counters.logger_step - 1, validated=owed.validated)
     if owed.epoch_end:
         followed = [config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
