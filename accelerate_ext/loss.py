@@ -71,6 +71,8 @@ class TokenMeanLoss:
         weighted = loss.view_as(loss)  # a node of its own, so that other uses of `loss` keep their gradient
         self._weights.weigh(weighted, divided_by=backward_divides_by(accelerator))
         accelerator.backward(weighted, **backward_options)
+        if not origins and accelerator.gradient_state.end_of_dataloader:
+            self._weights.refuse_if_nothing_counted()
         for loop, (_, step) in zip(loops, origins, strict=True):
             loop.step_loss = self._weights.step_loss
             loop.log_throughput(step)
@@ -80,11 +82,11 @@ class TokenMeanLoss:
 
     def _save_divisor(self, models: Any, weights: Any, folder: str) -> None:
         if self._saves_divisor and self._accelerator.is_local_main_process:
-            self._divisor_file(folder).write_text(json.dumps(self._weights.divisor), encoding="utf-8")
+            self._divisor_file(folder).write_text(json.dumps(self._weights.state_dict()), encoding="utf-8")
 
     def _load_divisor(self, models: Any, folder: str) -> None:
         if self._divisor_file(folder).exists():
-            self._weights.divisor = json.loads(self._divisor_file(folder).read_text(encoding="utf-8"))
+            self._weights.load_state_dict(json.loads(self._divisor_file(folder).read_text(encoding="utf-8")))
 
 
 def backward_divides_by(accelerator: Accelerator) -> int:

@@ -30,10 +30,10 @@ class TokenMeanLoss(Callback):
         self.weights = LossWeights(count)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.weights.divisor)
+        return self.weights.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.weights.divisor = dict(state_dict)
+        self.weights.load_state_dict(state_dict)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -44,10 +44,13 @@ class TokenMeanLoss(Callback):
                 "would be wrong. Use a DDP, FSDP, DeepSpeed or model-parallel strategy."
             )
         if not trainer.global_step:  # a new run, perhaps on other data
-            self.weights.divisor = {}
+            self.weights.load_state_dict({})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.weights.counter.watch_models()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.weights.refuse_if_nothing_counted()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.weights.counter.stop_watching()
@@ -68,4 +71,11 @@ class TokenMeanLoss(Callback):
         engine = deepspeed.engine_of(trainer)
         # Lightning has divided the loss for accumulation, and a DeepSpeed engine is about to do so again.
         to_be_divided_by = 1 if engine is None else engine.gradient_accumulation_steps()
-        self.weights.weigh(loss, divided_by=to_be_divided_by, was_divided_by=trainer.accumulate_grad_batches)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.weights.weigh(
+            loss,
+            divided_by=to_be_divided_by,
+            was_divided_by=trainer.accumulate_grad_batches,
+            # Unlike `get_scale`, this does not read the device.
+            was_scaled_by=1 if scaler is None else scaler.scale(torch.ones((), device=loss.device)),
+        )

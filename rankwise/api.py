@@ -22,6 +22,7 @@ from rankwise.sources.streams.exchange import StreamError
 from rankwise.state.position import PositionError, StepInfo
 from rankwise.training.budget import find_max_tokens
 from rankwise.training.packing_check import check_packing
+from rankwise.training.parts import sum_of_parts
 from rankwise.training.quadratic import find_quadratic_length
 from rankwise.watchdog.watchdog import Watchdog
 
@@ -50,5 +51,6 @@ __all__ = [
     "find_quadratic_length",
     "print_once",
     "read_lengths",
+    "sum_of_parts",
 ]
 __all__ += rings.__all__

@@ -12,15 +12,17 @@ from rankwise.loading.bad_examples import SkippedExamples, with_fillers
 from rankwise.loading.guards import LOADER_MISUSE, refuse_callers
 from rankwise.loading.loader_collator import LoaderCollator
 from rankwise.loading.loop import Loop, UserLoop
+from rankwise.loading.opening import Opening
 from rankwise.loading.step_size import StepSizing, recount
 from rankwise.planning.arrays import divide_up
 from rankwise.planning.options import one_of, whole_number
 from rankwise.sources.base import Batches, OnMismatch, ReadContext, Source, restart_or_raise
+from rankwise.sources.indexed import IndexedSource
 from rankwise.sources.workers import WorkerOptions
 from rankwise.state.format import LoaderState, read_state, write_state
+from rankwise.state.losses import LossStates
 from rankwise.state.position import Position, PositionError, StepInfo
 from rankwise.state.tracker import Tracker
-from rankwise.training.divisor import Divisors
 from rankwise.training.metrics import FillerGuard
 from rankwise.training.schedules import Horizon
 from rankwise.training.waiting import WaitWatch
@@ -57,7 +59,8 @@ class Loader(DataLoader[Any], Generic[Batch]):
         self.skipped = SkippedExamples(skip_bad_examples)
         self.start = Position(0)  # of the pass in progress, or else of the next
         self.tracker = Tracker(self.start)
-        self.divisors = Divisors()
+        self.losses = LossStates()
+        self.opening: Opening | None = None  # of a stream's pass in progress
         self.wait_watch = WaitWatch()
         self.loop: Loop = UserLoop(self)
         self.is_trained_on = False
@@ -152,7 +155,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
             position = saved.position
             self.membership.adopt(saved.seed)
             self.sizing.resume(saved.step_size)
-            self.divisors.load(saved.divisors)
+            self.losses.load(saved.divisors)
         self._resumed_epoch = position.epoch
         self._states_loaded += 1
         self.move_to(position)
@@ -197,9 +200,8 @@ class Loader(DataLoader[Any], Generic[Batch]):
         """The state that resumes at `position`. No communication."""
         context = self._context(needs_ranks=False)
         step_size = self.sizing.in_use(context.replicas) if self.is_trained_on else self.sizing.saved
-        state = LoaderState(
-            position, self.membership.known_seed, self.source.data(context), step_size, self.divisors.saved()
-        )
+        divisors = self.losses.saved(position.optimizer_steps)
+        state = LoaderState(position, self.membership.known_seed, self.source.data(context), step_size, divisors)
         return write_state(state)
 
     def read(self, position: Position, *, evaluation: bool = False) -> Batches:
@@ -212,9 +214,9 @@ class Loader(DataLoader[Any], Generic[Batch]):
         position = replace(position, batches=self.batches_before(position), accumulation=accumulation)
         states_loaded = self._states_loaded
         with closing(self.source.read(position, context)) as batches:
-            numbered = self._numbered(self._usable(batches, position, context), position)
-            if self.sizing.step_tokens is not None and not evaluation:
-                numbered = self.divisors.reading_whole_steps(numbered)
+            numbered: Any = self._numbered(self._usable(batches, position, context), position)
+            if not evaluation and not isinstance(self.source, IndexedSource):
+                numbered = self.opening = Opening(numbered, accumulation=accumulation)
             for step, batch in numbered:
                 yield step, batch
                 if self._states_loaded != states_loaded:

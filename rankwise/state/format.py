@@ -1,7 +1,6 @@
 """The plain form in which checkpoints hold a loader's state, and its migrations. docs/resume.md describes it."""
 
 import json
-import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -11,7 +10,7 @@ from rankwise.planning import StepSize
 from rankwise.state.position import Position, PositionError, SavedProgress
 
 FORMAT = "rankwise.position"
-VERSION = 2
+VERSION = 3
 
 # A dataset's own state may be any object, and an adapter adds the schedules later.
 _UNCHECKED = ("checksum", "dataset_states", "schedules")
@@ -30,7 +29,7 @@ class LoaderState:
     seed: int | None
     data: Mapping[str, Any]  # what must not change within an epoch
     step_size: StepSize | None  # None before any training, and where step_tokens sets the size
-    divisors: list[dict[str, float]]  # one for each TokenMeanLoss
+    divisors: list[dict[str, Any]]  # one for each TokenMeanLoss
 
 
 def write_state(state: LoaderState) -> dict[str, Any]:
@@ -119,7 +118,7 @@ def _parsed(entries: Mapping[str, Any]) -> LoaderState:
         seed=None if seed is None else _count(seed),
         data=dict(entries["data"]),
         step_size=None if entries["step_size"] is None else StepSize(**entries["step_size"]),
-        divisors=[{name: _positive(value) for name, value in divisor.items()} for divisor in entries["divisors"]],
+        divisors=[dict(divisor) for divisor in entries["divisors"]],
     )
 
 
@@ -127,9 +126,3 @@ def _count(value: Any, least: int = 0) -> int:
     if not isinstance(value, int) or value < least:
         raise ValueError(f"{value!r:.40}")
     return value
-
-
-def _positive(value: Any) -> float:
-    if not 0 < value < math.inf:
-        raise ValueError(f"{value!r:.40}")
-    return float(value)

@@ -15,20 +15,25 @@ from torch.utils.hooks import RemovableHandle
 from rankwise.state.handover import tensors_in
 from rankwise.state.position import StepInfo
 
-Count = Callable[[Any], Any] | Literal["examples", "labels"] | None
+# LightningCLI cannot save a string where a union has `Callable` before `Literal`.
+PartCount = Literal["examples", "labels"] | Callable[[Any], Any]
+Count = PartCount | dict[str, PartCount] | None
 Number = float | torch.Tensor
 
 _IGNORED_LABEL = -100
+_WHOLE_LOSS = "loss"  # the name of the one part of a loss that has no others
 
 
 class Counter:
     """Applies the `count` argument of `TokenMeanLoss` to batches."""
 
     def __init__(self, count: Count) -> None:
-        if not (count is None or callable(count) or (isinstance(count, str) and count in ("examples", "labels"))):
+        given = list(count.values()) if isinstance(count, Mapping) else [count]
+        if count is not None and not (given and all(map(_is_count, given))):
             raise TypeError(
                 f"count={count!r:.60} does not say what the loss averages. Give 'examples', 'labels', a function such "
-                "as lambda batch: (batch[1] != -100).sum(), or None for a loss that is a sum or weighted already."
+                "as lambda batch: (batch[1] != -100).sum(), a dict of those for a loss with several parts, or None "
+                "for a loss that is a sum or weighted already."
             )
         self.count = count
         self.shifts_labels = False  # whether the model predicts no label for a row's first place
@@ -37,9 +42,14 @@ class Counter:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_hook": None}
 
+    @property
+    def parts(self) -> Mapping[str, PartCount | None]:
+        """The count of each part of the loss, by name."""
+        return self.count if isinstance(self.count, Mapping) else {_WHOLE_LOSS: self.count}
+
     def watch_models(self) -> None:
         """Sees whether the labels go to a causal language model of transformers, which shifts them itself."""
-        if self.count == "labels" and "transformers" in sys.modules and self._hook is None:
+        if "labels" in self.parts.values() and "transformers" in sys.modules and self._hook is None:
             self._hook = register_module_forward_hook(partial(_see_call, weakref.ref(self)), with_kwargs=True)
             weakref.finalize(self, self._hook.remove)
 
@@ -50,20 +60,43 @@ class Counter:
             self._hook = None
 
     def prepare(self, batch: Any, step: StepInfo | None) -> Callable[[], Number]:
+        """Like `prepare_parts`, for the first or only part of the loss."""
+        count = next(iter(self.parts.values()))
+        return self._prepare(count, batch, None if step is None else len(step.indices))
+
+    def prepare_parts(self, batch: Any, examples: int | None) -> Callable[[], list[Number]]:
         """Looks at a batch before the training step can change it. Call the result after the forward pass."""
-        if self.count == "labels":
+        prepared = [self._prepare(count, batch, examples) for count in self.parts.values()]
+        return lambda: [count() for count in prepared]
+
+    def _prepare(self, count: PartCount | None, batch: Any, examples: int | None) -> Callable[[], Number]:
+        if count == "labels":
             labels, are_shifted = _labels_of(batch)
             return lambda: self._count_labels(labels, are_shifted=are_shifted)
-        if self.count == "examples":
-            terms: Number = _rows_of(batch) if step is None else len(step.indices)
+        if count == "examples":
+            terms: Number = _rows_of(batch) if examples is None else examples
         else:
-            terms = 1 if self.count is None else _checked(self.count(batch))
+            terms = 1 if count is None else _checked(count(batch))
         return lambda: terms
 
     def _count_labels(self, labels: torch.Tensor, *, are_shifted: bool) -> torch.Tensor:
         if self.shifts_labels and not are_shifted:
             labels = labels[..., 1:]
         return torch.count_nonzero(labels != _IGNORED_LABEL)
+
+
+def is_on_host(terms: Number) -> bool:
+    """Whether a count can be read without waiting for a device."""
+    return not isinstance(terms, torch.Tensor) or terms.is_cpu
+
+
+def read(terms: Number) -> float:
+    """A count as a number. The host waits if it is on a device."""
+    return float(terms.tolist() if isinstance(terms, torch.Tensor) else terms)  # type: ignore[arg-type]
+
+
+def _is_count(count: Any) -> bool:
+    return callable(count) or (isinstance(count, str) and count in ("examples", "labels"))
 
 
 def _see_call(counter: weakref.ref[Counter], module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:

@@ -1,106 +1,127 @@
-"""The constant by which every optimizer step's summed loss is divided: the count of a mean step."""
+"""The number by which an optimizer step's summed loss is divided: the count of a mean step.
 
-import weakref
-from collections import deque
-from collections.abc import Generator, Iterable, Sequence
-from typing import Any, NamedTuple
+Every example weighs the same only while that number stands still. So it is no running mean. It starts from a sample,
+and moves only when the counts of earlier steps show that it is off by more than their noise explains.
+"""
 
-from rankwise.distributed.collectives import gather_objects
-from rankwise.state.position import StepInfo
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-# Plain data, as checkpoints hold it. It is empty until measured. Then "count" is the count of a mean step, and
-# "budget" is the size of step for which that holds.
-Divisor = dict[str, float]
+import numpy as np
 
-_MOST_STEPS_HELD = 4
+from rankwise.planning.arrays import Floats
+
+_STEPS_KEPT = 128
+_LASTING = 16  # steps; a shorter spell, such as an epoch's costliest steps, is no change in the data
+_STANDARD_ERRORS = 4
+_LEAST_CHANGE = 0.1
+_LEAST_CORRECTION = 0.05
+_MORE_PRECISE = 0.8  # an estimate with this share of the divisor's error may replace it
+_ROUGH = 0.15  # a relative error
 
 
-class CountSample(NamedTuple):
-    """One batch's count, beside what the plan knows of that batch."""
+class Estimate(NamedTuple):
+    """The count of a mean step, as some steps tell it."""
 
     terms: float
-    examples: int
-    length: float
+    error: float  # the relative standard error
+    spread: float  # how far one step is from what its size predicts, relative to `terms`
 
 
-class Divisors:
-    """A loader's divisors, which are saved with its position. Each loss that is trained on the loader has one."""
+def estimate(steps: Sequence[Sequence[float]]) -> Estimate:
+    """Scales the steps' counts up to a mean step, by their examples or their length: whichever predicts them better.
 
-    def __init__(self) -> None:
-        # Whole optimizer steps that the loader read at once, so that a divisor need not depend on how they are cut.
-        self._whole_steps: deque[list[tuple[StepInfo, Any]]] = deque(maxlen=_MOST_STEPS_HELD)
-        self._divisors: list[Divisor] = []
-        self._owners: list[weakref.ref[Any]] = []
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(Divisors()), "_divisors": self._divisors}
-
-    def of(self, owner: object) -> Divisor:
-        """The divisor of one loss. Losses are told apart by the order in which they first ask."""
-        owners = [reference() for reference in self._owners]
-        if owner not in owners:
-            # A loss that is made anew, as for each epoch, takes the place of the one that is gone.
-            place = owners.index(None) if None in owners else len(owners)
-            self._owners[place : place + 1] = [weakref.ref(owner)]
-            owners[place : place + 1] = [owner]
-        place = owners.index(owner)
-        self._divisors += [{} for _ in range(place + 1 - len(self._divisors))]
-        return self._divisors[place]
-
-    def share(self, owner: object, divisor: Divisor) -> None:
-        """Makes a divisor that is saved elsewhere the loader's too."""
-        own = self.of(owner)
-        self._divisors = [divisor if other is own else other for other in self._divisors]
-
-    def saved(self) -> list[Divisor]:
-        """The divisors for a checkpoint; empty while none is measured."""
-        return self._divisors if any(self._divisors) else []
-
-    def load(self, divisors: list[Divisor]) -> None:
-        """Takes a checkpoint's divisors, if it has any."""
-        if divisors:
-            self._divisors = divisors
-
-    def step_with(self, step: StepInfo) -> list[tuple[StepInfo, Any]] | None:
-        """All of this rank's batches in the optimizer step that holds `step`, if they were read at once."""
-        return next((batches for batches in self._whole_steps if any(step is own for own, _ in batches)), None)
-
-    def reading_whole_steps(
-        self, batches: Iterable[tuple[StepInfo, Any]]
-    ) -> Generator[tuple[StepInfo, Any], None, None]:
-        """Passes the batches on, but reads a whole optimizer step at once while a divisor is still to be measured."""
-        self._whole_steps.clear()
-        held: deque[tuple[StepInfo, Any]] = deque()
-        is_measuring = not self.saved()
-        for step, batch in batches:
-            if not is_measuring:
-                yield step, batch
-                continue
-            held.append((step, batch))
-            if step.ends_step:
-                self._whole_steps.append(list(held))
-                while held:
-                    yield held.popleft()
-                is_measuring = not all(self._divisors)  # a loss has counted nothing so far
-                if self.saved() and not is_measuring:
-                    self._whole_steps.clear()
-
-
-def mean_step_count(samples: Sequence[CountSample], step: StepInfo | None, *, batches_in_step: int) -> float:
-    """Estimates the count of a mean optimizer step from all ranks' samples, or gives 0 if nothing was counted.
-
-    The plan knows a mean step's examples and length, so the samples only say how much each of those counts. For
-    a loader that is not ours, `step` is None and the samples stand for all batches. Every rank must call.
+    Each step is its count, and then its size by examples and by length as shares of a mean step.
     """
-    everyone = [sample for own in gather_objects(list(samples)) for sample in own]
-    terms = sum(sample.terms for sample in everyone)
-    if not terms:
-        return 0
-    if step is None:
-        return terms / len(everyone) * batches_in_step
-    examples = sum(sample.examples for sample in everyone)
-    length = sum(sample.length for sample in everyone)
-    same_for_each_example = terms % examples == 0 and not length / 2 <= terms <= length * 2
-    if terms == examples or same_for_each_example or not length:
-        return terms / examples * step.step_examples
-    return terms / length * step.step_length
+    terms, sizes = _terms_and_sizes(steps)
+    if not terms.sum() or not sizes.sum():
+        return Estimate(0.0, 1.0, 0.0)
+    count = terms.sum() / sizes.sum()
+    error = float(np.linalg.norm(terms - count * sizes) / terms.sum())
+    luck = math.sqrt(0.5 / len(steps) ** 3)  # a few steps may agree by chance
+    return Estimate(float(count), math.hypot(error, luck), error * math.sqrt(len(steps)))
+
+
+def goes_by_length(steps: Sequence[Sequence[float]]) -> bool:
+    """Whether length predicts these counts better than the number of examples does."""
+    terms, by_examples, by_length = np.transpose(steps)
+    # Where both fit, rounding must not choose, as it differs with the ranks.
+    return _misfit(terms, by_length) < _misfit(terms, by_examples) - 1e-9 * terms.sum()
+
+
+def _terms_and_sizes(steps: Sequence[Sequence[float]]) -> tuple[Floats, Floats]:
+    table = np.asarray(steps, dtype=np.float64)
+    return table[:, 0], table[:, 2 if goes_by_length(table) else 1]  # type: ignore[arg-type]
+
+
+def _misfit(terms: Floats, sizes: Floats) -> float:
+    return float(np.linalg.norm(terms - sizes * terms.sum() / sizes.sum())) if sizes.sum() else math.inf
+
+
+@dataclass
+class Divisor:
+    """One loss's divisor, with the counts of the steps since the data last changed. All fields are plain data."""
+
+    count: float
+    error: float
+    spread: float
+    recent: list[list[float]] = field(default_factory=list)  # as `estimate` takes them
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether it rests on so few batches that each further step is worth a look."""
+        return self.error > _ROUGH
+
+    def scale(self, factor: float) -> None:
+        """Follows the user's own change of the step's size."""
+        self.count *= factor
+        self.recent = [[terms * factor, *sizes] for terms, *sizes in self.recent]
+
+    def review(self, steps: list[list[float]]) -> None:
+        """Takes the counts of further steps, and moves if the data has changed or they tell its mean better."""
+        self.recent = [*self.recent, *steps][-_STEPS_KEPT:]
+        if self.recent and not self._follow_change():
+            self._refine()
+
+    def add_to_epoch(self, steps: list[list[float]]) -> None:
+        """In an epoch that is sorted by length, counts drift with no change in the data. Only their sum is kept."""
+        if steps:
+            self.recent = [np.sum([*self.recent, *steps], axis=0).tolist()]
+
+    def end_epoch(self) -> None:
+        """Moves to the mean of what `add_to_epoch` was given."""
+        count = estimate(self.recent).terms if self.recent else 0
+        if count and self._distance_to(count) > _LEAST_CORRECTION:
+            self.count = count
+        self.recent = []
+
+    def _follow_change(self) -> bool:
+        terms, sizes = _terms_and_sizes(self.recent)
+        excess = np.cumsum((terms - self.count * sizes)[::-1])
+        steps = np.arange(1, len(terms) + 1)
+        since_change = int(steps[np.argmax(np.abs(excess) / np.sqrt(steps))])
+        if since_change < _LASTING:
+            return False
+        latest = self.recent[-(since_change * 3 // 4) :]  # the change itself may be placed a few steps too early
+        found = estimate(latest)
+        ratio = found.terms / self.count
+        # A run of small counts looks precise by itself, even where the data has rare large ones.
+        noise = max(self.spread, found.spread * ratio) / math.sqrt(since_change)
+        if not found.terms or abs(ratio - 1) < max(_LEAST_CHANGE, _STANDARD_ERRORS * noise):
+            return False
+        self.count, self.error, self.spread = found
+        self.recent = latest
+        return True
+
+    def _refine(self) -> None:
+        found = estimate(self.recent)
+        error = max(found.error, self.spread / math.sqrt(len(self.recent)))
+        if not found.terms or error > _MORE_PRECISE * self.error:
+            return
+        if self._distance_to(found.terms) > max(_LEAST_CORRECTION, 1.5 * error):
+            self.count, self.error, self.spread = found.terms, error, found.spread
+
+    def _distance_to(self, count: float) -> float:
+        return max(count / self.count, self.count / count) - 1

@@ -1,7 +1,9 @@
 """Runs the user's training step on trial batches, and leaves no trace of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from rankwise.loading.loader_collator import LoaderCollator
 from rankwise.planning import PlanOptions
 from rankwise.sources.batch_maker import BatchRequest
 from rankwise.sources.indexed import IndexedSource
+from rankwise.sources.workers import WorkerPool, seed_random_streams
+from rankwise.state.randomness import random_state, set_random_state
 from rankwise.training.predictions import portable
 
 
@@ -31,6 +35,31 @@ def trial_batch(loader: Loader[Any], options: PlanOptions, indices: list[int], s
     assert isinstance(source, IndexedSource)
     maker = source.batch_maker(LoaderCollator(loader.collate_fn, options), skip=loader.skipped.share > 0)
     return maker[BatchRequest(indices, shape, seed_key=(), epoch=None, lengths=source.lengths[indices])].batch
+
+
+def read_out_of_turn(
+    loader: Loader[Any], wanted: Sequence[tuple[list[int], Sequence[int] | None]], *, epoch: int | None
+) -> Generator[tuple[Any, list[int]], None, None]:
+    """A batch for each (indices, shape), with the indices that could be read. It draws nothing from random streams.
+
+    Where the loader has workers it uses some of its own, as a dataset may open files that a later fork must not share.
+    Examples that cannot be read are left for the pass itself to report.
+    """
+    source = loader.source
+    assert isinstance(source, IndexedSource)
+    context = loader._context()
+    seed_key = context.seed, 0, 0
+    requests = (BatchRequest(indices, shape, (*seed_key, indices[0]), epoch) for indices, shape in wanted)
+    make_maker = partial(source.batch_maker, context.collate_fn, skip=True)
+    workers = replace(context.workers, persistent_workers=False, pin_memory=False)
+    cpu = torch.device("cpu")
+    users_streams = random_state(cpu)
+    try:
+        seed_random_streams(*seed_key)
+        for made in WorkerPool().answer(requests, make_maker, workers, seed_key):
+            yield made.batch, [] if made.is_spare else made.indices
+    finally:
+        set_random_state(users_streams, cpu)
 
 
 def accelerators_of(model: torch.nn.Module) -> set[torch.device]:

@@ -1,24 +1,23 @@
 """Weights each batch's mean loss so that every example, or every label, weighs the same over an epoch.
 
-A batch's mean times its count is its summed loss. That is divided by one constant, the count of a mean optimizer
-step. Dividing by each step's own count would make a step of a few long examples weigh as much as one of many short
-ones. A constant also needs no knowledge of the other batches of the step, and no collective.
+A batch's mean times its count is its summed loss. That is divided by the count of a mean optimizer step. Dividing by
+each step's own count would make a step of a few long examples weigh as much as one of many short ones. It would also
+need the other batches of the step, and a collective that every step waits for.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from rankwise.distributed.collectives import world_size
+from rankwise.loading.loader import Loader
 from rankwise.state.position import StepInfo
-from rankwise.training.counts import Count, Counter, Number
-from rankwise.training.divisor import CountSample, Divisor, mean_step_count
+from rankwise.training.background import on_device
+from rankwise.training.counts import Count, Counter, Number, is_on_host, read
+from rankwise.training.parts import parts_of
+from rankwise.training.step_counts import CountedBatch, StepCounts
 from rankwise.training.step_loss import StepLoss
-
-if TYPE_CHECKING:
-    from rankwise.loading.loader import Loader
 
 UNWEIGHTED = (
     "Batches under a budget differ in size, so training on their plain mean losses would favor long examples and "
@@ -35,12 +34,9 @@ _SEARCH_DEPTH = 8
 class _InHand:
     """The batch that is being trained."""
 
-    count: Callable[[], Number]
-    loader: "Loader[Any] | None"
-    step: StepInfo | None
-    filler: bool
-    accumulation: int
-    ends_step: bool
+    batch: CountedBatch
+    count: Callable[[], list[Number]]
+    ends_step: bool  # by the training loop's word
     losses: int  # how many have been weighted for it
 
 
@@ -49,17 +45,28 @@ class LossWeights:
 
     def __init__(self, count: Count) -> None:
         self.counter = Counter(count)
-        self.divisor: Divisor = {}
+        self.step_counts = StepCounts()
         self.step_loss = StepLoss()
         self._in_hand: _InHand | None = None
+        self._first_loader: Loader[Any] | None = None  # of those that gave the batch in hand
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_in_hand": None}
+        return {**vars(self), "_in_hand": None, "_first_loader": None}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The divisors as plain data, for a caller that saves them itself. It starts no collective."""
+        loader = self._first_loader
+        return self.step_counts.state(None if loader is None else loader.tracker.trained.optimizer_steps)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The inverse of `state_dict`. With an empty dict the divisors are measured anew."""
+        self.step_counts = StepCounts(state)
+        self._in_hand = self._first_loader = None
 
     def begin_batch(
         self,
         batch: Any,
-        origins: "list[tuple[Loader[Any], StepInfo]]",
+        origins: list[tuple[Loader[Any], StepInfo]],
         *,
         accumulation: int,
         ends_step: bool,
@@ -72,121 +79,97 @@ class LossWeights:
             origins: Each of our loaders that the batch came from, with what is known of its part.
             accumulation: How many of a rank's batches make an optimizer step.
             ends_step: Whether the optimizer will step after this batch.
-            divisor_in_loader: Whether the loader saves the divisor. If not, the caller saves `self.divisor`.
+            divisor_in_loader: Whether the loader saves the divisor. If not, the caller saves `state_dict()`.
         """
         if len(origins) > 1 and any(step.fillers for _, step in origins):
             raise ValueError(
                 "This step joins batches of several loaders, and on some rank one is a filler, which cannot be "
                 "weighted apart from the rest. Raise that loader's max_tokens, or use fewer ranks."
             )
+        self._first_loader = origins[0][0] if origins else None
+        trained_at = origins[0][1].after.optimizer_steps if origins else None
         loader, step = origins[0] if len(origins) == 1 else (None, None)
-        if loader is not None and self.counter.count is not None:
-            if divisor_in_loader:
-                self.divisor = loader.divisors.of(self)
-            else:
-                loader.divisors.share(self, self.divisor)
-        filler = step is not None and step.filler
+        if loader is not None and divisor_in_loader and self.counter.count is not None:
+            self.step_counts = loader.losses.of(self, StepCounts)
         earlier = self._in_hand
-        losses = earlier.losses if earlier is not None and step is not None and step is earlier.step else 0
-        count = self.counter.prepare(batch, step)
-        self._in_hand = _InHand(count, loader, step, filler, accumulation, ends_step, losses)
+        losses = earlier.losses if earlier is not None and step is not None and step is earlier.batch.step else 0
+        counted = CountedBatch(loader, step, accumulation, ends_step if step is None else step.ends_step, trained_at)
+        count = self.counter.prepare_parts(batch, None if step is None else len(step.indices))
+        self._in_hand = _InHand(counted, count, ends_step, losses)
 
-    def weigh(self, loss: torch.Tensor, *, divided_by: float = 1, was_divided_by: float = 1) -> None:
+    def weigh(
+        self, loss: torch.Tensor, *, divided_by: float = 1, was_divided_by: float = 1, was_scaled_by: Number = 1
+    ) -> None:
         """Scales the gradient of `loss`, and leaves its value alone. Every rank must call.
 
         Args:
             loss: The batch's mean loss.
             divided_by: What the framework will divide the loss by, for accumulation. This is undone.
             was_divided_by: What it has divided the loss by already. This is undone too.
+            was_scaled_by: What a GradScaler has multiplied the loss by. The scaler undoes that itself.
         """
-        batch = self._in_hand
-        assert batch is not None
+        in_hand = self._in_hand
+        assert in_hand is not None
+        batch = in_hand.batch
         self.counter.stop_watching()
         if batch.loader is not None and batch.step is not None:
             batch.loader.wait_watch.stop(batch.loader, batch.step, loss.device)
-        terms = 0.0 if batch.filler else batch.count()
-        if is_on_host(terms):
-            terms = _read(terms)  # it costs no wait there, and spares several tensor operations
+        is_filler = batch.step is not None and batch.step.filler
         if self.counter.count is None:
-            weight = terms  # the user's own scale, but nothing for a filler
-        else:
-            factor = self._weight_of_one_term(batch, terms) * divided_by * was_divided_by
-            weight = _times(terms, factor, like=loss)
-            batch.losses += 1
-            is_only_loss = batch.losses == 1
-            self.step_loss.add(loss, terms, scale=was_divided_by, ends_step=batch.ends_step, is_only_loss=is_only_loss)
-        if isinstance(weight, torch.Tensor):
-            loss.register_hook(lambda gradient: (gradient * weight).to(gradient.dtype))
-        else:
-            loss.register_hook(lambda gradient: gradient * weight)
-        if isinstance(weight, torch.Tensor) or weight == 0:
-            _silence_empty_mean(loss, weight)
+            _scale_gradient(loss, 0.0 if is_filler else 1.0)  # the user's own scale, but nothing for a filler
+            return
 
-    def _weight_of_one_term(self, batch: _InHand, terms: Number) -> float:
-        if batch.loader is None:
-            replicas = world_size()  # ranks that share a batch count it alike, which cancels
-            budget = float(replicas * batch.accumulation)
-        else:
-            replicas = batch.loader.membership.ranks()[0]
-            budget = batch.loader.sizing.budget(replicas)
-        if not self.divisor:
-            count = self._measure(batch, terms, batches_in_step=replicas * batch.accumulation)
-            if not count:
-                return 0.0  # no rank has counted anything yet
-            self.divisor.update(count=count, budget=budget)
-        # Only the user's own change of the step's size changes the divisor.
-        divisor = self.divisor["count"] * (budget / self.divisor["budget"])
-        return replicas / divisor  # the ranks' gradients are averaged, and we want their sum
+        names = list(self.counter.parts)
+        counts: list[Number] = [0.0] * len(names) if is_filler else in_hand.count()
+        # On the host, reading costs no wait, and spares several tensor operations.
+        counts = [read(count) if is_on_host(count) else count for count in counts]
+        in_hand.losses += 1
+        if in_hand.losses == 1:
+            self.step_counts.add(batch, self.counter, counts, loss.device)
+        has_parts = isinstance(self.counter.count, Mapping)
+        means = list(parts_of(loss, names).values()) if has_parts else [loss]
+        self.step_loss.add(
+            list(zip(means, counts, strict=True)),
+            scale=1 if has_parts else was_divided_by,
+            scaled_by=1 if has_parts else was_scaled_by,
+            ends_step=in_hand.ends_step,
+            is_only_loss=in_hand.losses == 1,
+        )
+        for name, mean, count in zip(names, means, counts, strict=True):
+            divisor = self.step_counts.divisors.get(name)  # there is none until some rank has counted something
+            # The ranks' gradients are averaged, and we want their sum.
+            factor = 0.0 if divisor is None else batch.replicas * divided_by * was_divided_by / divisor.count
+            if mean.requires_grad or not has_parts:
+                _scale_gradient(mean, _times(count, factor, like=mean))
 
-    def _measure(self, batch: _InHand, terms: Number, *, batches_in_step: int) -> float:
-        """The count of a mean step. This is the one time in a run that the ranks wait for each other here."""
-        step = batch.step
-        if step is None or batch.loader is None:
-            return mean_step_count([CountSample(_read(terms), 0, 0)], None, batches_in_step=batches_in_step)
-        if self.counter.count == "examples":
-            return step.step_examples
-        counted = [(step, terms)]
-        for other, other_batch in batch.loader.divisors.step_with(step) or []:
-            if other.number > step.number:
-                counted.append((other, self._count_unseen(other_batch, other)))
-        samples = [
-            CountSample(_read(terms), len(own.indices), own.own_length) for own, terms in counted if not own.filler
-        ]
-        return mean_step_count(samples, step, batches_in_step=batches_in_step)
-
-    def _count_unseen(self, batch: Any, step: StepInfo) -> Number:
-        try:
-            return self.counter.prepare(batch, step)()
-        except Exception as error:
-            raise ValueError(
-                "With step_tokens, `count` also measures the first optimizer step's batches as the loader yields them, "
-                f"so that the run is the same on any ranks. It failed on one: {error!r}. Make what it needs in "
-                "collate_fn, or give count='examples'."
-            ) from error
-
-
-def is_on_host(terms: Number) -> bool:
-    """Whether a count can be read without waiting for a device."""
-    return not isinstance(terms, torch.Tensor) or terms.is_cpu
-
-
-def _read(terms: Number) -> float:
-    return float(terms.tolist() if isinstance(terms, torch.Tensor) else terms)  # type: ignore[arg-type]
+    def refuse_if_nothing_counted(self) -> None:
+        """Call at an epoch's end. Only our own loaders say themselves when that is."""
+        self.step_counts.refuse_if_nothing_counted(self.counter)
 
 
 def _times(terms: Number, factor: float, *, like: torch.Tensor) -> Number:
     """Keeps a count on its device, as reading it would make the host wait, and in enough precision for the loss."""
     if not isinstance(terms, torch.Tensor):
         return terms * factor
-    dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
-    return terms.to(like.device, dtype, non_blocking=like.device.type != "cpu") * factor
+    return on_device(terms, like.device, torch.float64 if like.dtype == torch.float64 else torch.float32) * factor
+
+
+def _scale_gradient(loss: torch.Tensor, weight: Number) -> None:
+    if isinstance(weight, torch.Tensor):
+        loss.register_hook(lambda gradient: (gradient * weight).to(gradient.dtype))
+    else:
+        loss.register_hook(lambda gradient: gradient * weight)
+    if isinstance(weight, torch.Tensor) or weight == 0:
+        _silence_empty_mean(loss, weight)
 
 
 def _silence_empty_mean(loss: torch.Tensor, weight: Number) -> None:
     """A mean of no terms is 0/0, and its NaN survives a weight of zero. This stops it with no host sync."""
 
     def zero_if_empty(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
-        counted = torch.as_tensor(weight != 0)
+        if not isinstance(weight, torch.Tensor):
+            return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)
+        counted = weight != 0
         return tuple(None if gradient is None else torch.where(counted, gradient, 0) for gradient in gradients)
 
     nodes = {loss.grad_fn}
