@@ -70,7 +70,7 @@ class TokenMeanLoss:
         self._weights.begin_batch(batch, origins, accumulation=accumulation, ends_step=accelerator.sync_gradients)
         weighted = loss.view_as(loss)  # a node of its own, so that other uses of `loss` keep their gradient
         self._weights.weigh(weighted, divided_by=backward_divides_by(accelerator))
-        accelerator.backward(weighted, **backward_options)
+        shared(accelerator).plain_backward(weighted, **backward_options)
         if not origins and accelerator.gradient_state.end_of_dataloader:
             self._weights.refuse_if_nothing_counted()
         for loop, (_, step) in zip(loops, origins, strict=True):

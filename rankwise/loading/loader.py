@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from rankwise.distributed.membership import Membership
+from rankwise.hooks.metrics import FillerGuard
 from rankwise.loading.bad_examples import SkippedExamples, with_fillers
 from rankwise.loading.guards import LOADER_MISUSE, refuse_callers
 from rankwise.loading.loader_collator import LoaderCollator
@@ -21,10 +22,8 @@ from rankwise.sources.indexed import IndexedSource
 from rankwise.sources.workers import WorkerOptions
 from rankwise.state.format import LoaderState, read_state, write_state
 from rankwise.state.losses import LossStates
-from rankwise.state.position import Position, PositionError, StepInfo
+from rankwise.state.position import Horizon, Position, PositionError, StepInfo
 from rankwise.state.tracker import Tracker
-from rankwise.training.metrics import FillerGuard
-from rankwise.training.schedules import Horizon
 from rankwise.training.waiting import WaitWatch
 
 Batch = TypeVar("Batch")
@@ -175,6 +174,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
             self.sizing.follow(earlier.sizing)
             self.wait_watch = earlier.wait_watch
             progress = self.source.take_over(trained)
+            earlier.source.close()  # its workers would otherwise last as long as anything refers to it
             self.move_to(replace(trained, batches=0, cycle=0, progress=progress))
 
     def horizon(self, *, processes: int) -> Horizon:
@@ -213,11 +213,14 @@ class Loader(DataLoader[Any], Generic[Batch]):
             self.sizing.announce(context.replicas, accumulation)
         position = replace(position, batches=self.batches_before(position), accumulation=accumulation)
         states_loaded = self._states_loaded
-        with closing(self.source.read(position, context)) as batches:
-            numbered: Any = self._numbered(self._usable(batches, position, context), position)
-            if not evaluation and not isinstance(self.source, IndexedSource):
-                numbered = self.opening = Opening(numbered, accumulation=accumulation)
-            for step, batch in numbered:
+        with (
+            closing(self.source.read(position, context)) as batches,
+            closing(self._numbered(self._usable(batches, position, context), position)) as numbered,
+        ):
+            is_sampled_in_turn = not evaluation and not isinstance(self.source, IndexedSource)
+            if is_sampled_in_turn:
+                self.opening = Opening(numbered, accumulation=accumulation)
+            for step, batch in self.opening if is_sampled_in_turn and self.opening else numbered:
                 yield step, batch
                 if self._states_loaded != states_loaded:
                     return

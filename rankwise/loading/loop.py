@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from rankwise.hooks import optimizers
+from rankwise.hooks.metrics import FillerGuard
 from rankwise.loading.guards import LOADER_MISUSE, refuse_callers
 from rankwise.state.handover import Handover
 from rankwise.state.position import Position, StepInfo
-from rankwise.training import optimizers
-from rankwise.training.metrics import FillerGuard
 from rankwise.training.step_loss import StepLoss
 
 if TYPE_CHECKING:

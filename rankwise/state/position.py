@@ -57,6 +57,14 @@ class Position:
         return {} if self.progress is None else self.progress.entries()
 
 
+class Horizon(NamedTuple):
+    """The numbers from which a script may work out the length of its schedule."""
+
+    batches: int  # len(loader)
+    optimizer_steps: int  # the same over the script's own accumulation
+    processes: int
+
+
 class BadExample(NamedTuple):
     """An example that was skipped because it could not be read."""
 

@@ -67,6 +67,7 @@ class Divisor:
     count: float
     error: float
     spread: float
+    steps: int  # how many it was worked out from
     recent: list[list[float]] = field(default_factory=list)  # as `estimate` takes them
 
     @property
@@ -111,17 +112,18 @@ class Divisor:
         noise = max(self.spread, found.spread * ratio) / math.sqrt(since_change)
         if not found.terms or abs(ratio - 1) < max(_LEAST_CHANGE, _STANDARD_ERRORS * noise):
             return False
-        self.count, self.error, self.spread = found
+        self.count, self.error, self.spread, self.steps = *found, len(latest)
         self.recent = latest
         return True
 
     def _refine(self) -> None:
         found = estimate(self.recent)
         error = max(found.error, self.spread / math.sqrt(len(self.recent)))
-        if not found.terms or error > _MORE_PRECISE * self.error:
+        is_better = error < _MORE_PRECISE * self.error or (self.is_rough and len(self.recent) > self.steps)
+        if not found.terms or not is_better:
             return
-        if self._distance_to(found.terms) > max(_LEAST_CORRECTION, 1.5 * error):
-            self.count, self.error, self.spread = found.terms, error, found.spread
+        if self._distance_to(found.terms) > np.clip(1.5 * error, _LEAST_CORRECTION, _LEAST_CHANGE):
+            self.count, self.error, self.spread, self.steps = found.terms, error, found.spread, len(self.recent)
 
     def _distance_to(self, count: float) -> float:
         return max(count / self.count, self.count / count) - 1

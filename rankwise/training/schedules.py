@@ -10,21 +10,15 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
+
+from rankwise.state.position import Horizon
 
 Factor = Callable[[Any], float]
 
 _SAMPLED_AT = (0.25, 0.5, 1, 1.1, 1.5)  # as multiples of the scheduler's present step
-
-
-class Horizon(NamedTuple):
-    """The numbers from which a script may work out the length of its schedule."""
-
-    batches: int  # len(loader)
-    optimizer_steps: int  # the same over the script's own accumulation
-    processes: int
 
 
 class Schedules:

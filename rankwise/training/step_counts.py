@@ -172,7 +172,9 @@ class StepCounts:
     def _measure(self, batch: CountedBatch, counter: Counter, counts: Sequence[Number]) -> None:
         """Gives the first divisors. This is the one place at which the ranks wait for each other."""
         if batch.step is not None and _counts_examples(counter):
-            self.divisors = {name: Divisor(float(batch.step.step_examples), 0.0, 0.0) for name in counter.parts}
+            self.divisors = {
+                name: Divisor(float(batch.step.step_examples), error=0.0, spread=0.0, steps=0) for name in counter.parts
+            }
             return
         in_hand = [read(count) for count in counts]
         sample = None if self._has_sampled else self._sample(batch, counter, in_hand)
@@ -185,10 +187,10 @@ class StepCounts:
             count, error, spread = estimate(_of_part(rows, place))
             if count and name not in self.divisors:
                 error = 1.0 if sample is None else 0.0 if sample.is_whole_epoch else error
-                self.divisors[name] = Divisor(count, error, spread)
+                self.divisors[name] = Divisor(count, error, spread, steps=0 if sample is None else len(rows))
         if self.divisors and (sample is not None or self._steps >= _PATIENCE):
             for name in counter.parts:  # a part that is this rare has about one term in a step that has any
-                self.divisors.setdefault(name, Divisor(1.0, 1.0, 0.0))
+                self.divisors.setdefault(name, Divisor(1.0, error=1.0, spread=0.0, steps=0))
 
     def _sample(self, batch: CountedBatch, counter: Counter, in_hand: list[float]) -> Sample | None:
         if batch.loader is None or batch.step is None:

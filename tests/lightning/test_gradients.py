@@ -111,8 +111,8 @@ def _collectives():
 def test_after_the_first_step_it_waits_for_no_collective_and_reads_no_tensor():
     (without, with_weights), steps = run_ranks(_collectives, 2)[0]
     assert steps > 20
-    measuring, for_the_bar = 2, -(-steps // 10)
-    assert with_weights[0] - without[0] == measuring + for_the_bar
+    measuring, in_the_background = 2, steps + -(-steps // 10)  # each step's counts, and every tenth step's loss
+    assert with_weights[0] - without[0] == measuring + in_the_background
     assert with_weights[1] - without[1] < 5
 
 
