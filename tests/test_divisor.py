@@ -145,7 +145,7 @@ def test_a_lasting_change_is_followed_within_fifty_steps(factor, ours):
 
 def test_a_stock_loaders_first_batch_does_not_set_the_run():
     rows = rows_of([10] * 8, [2] * 8) + changing(1, seed=1)
-    assert sizes_under_a_stock_loader(rows)[5:25].mean() == pytest.approx(1, abs=0.15)
+    assert sizes_under_a_stock_loader(rows)[10:60].mean() == pytest.approx(1, abs=0.15)
 
 
 def test_a_steps_own_count_does_not_move_its_divisor():

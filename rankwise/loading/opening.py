@@ -54,5 +54,11 @@ class Opening:
             self._steps_left = min(math.ceil(_EXAMPLES / max(step.step_examples, 1)), _MOST_STEPS)
         if self._first is not None and self._steps_left:
             self._first.append((step, batch))
-            self._steps_left = 0 if step.last else self._steps_left - step.ends_step
+            self._steps_left = 0 if step.last or _nears_end_of_buffer(step) else self._steps_left - step.ends_step
         return step, batch
+
+
+def _nears_end_of_buffer(step: StepInfo) -> bool:
+    """A pass that is left early goes on from its buffer. If the next had been begun, the stream would be read again."""
+    progress: Any = step.progress
+    return step.ends_step and len(progress.schedule) - progress.row <= (step.after.accumulation or 1)

@@ -133,7 +133,7 @@ def test_a_state_saved_by_format_version_1_still_resumes():
         ({}, LENGTHS[::-1], r"lengths: saved \w+, current \w+"),
         ({"done": "AAAA"}, LENGTHS, "damaged: its checksum"),
         ({"steps": 9}, LENGTHS, "damaged: its checksum"),
-        ({"version": 3}, LENGTHS, "version 3; this release reads versions 1 to 2"),
+        ({"version": 4}, LENGTHS, "version 4; this release reads versions 1 to 3"),
         ({"format": None}, LENGTHS, "damaged or not ours"),
     ],
 )
