@@ -13,6 +13,7 @@ from rankwise.loading.bad_examples import SkippedExamples, with_fillers
 from rankwise.loading.guards import LOADER_MISUSE, refuse_callers
 from rankwise.loading.loader_collator import LoaderCollator
 from rankwise.loading.loop import Loop, UserLoop
+from rankwise.loading.open_passes import closed_at_exit
 from rankwise.loading.opening import Opening
 from rankwise.loading.step_size import StepSizing, recount
 from rankwise.planning.arrays import divide_up
@@ -68,7 +69,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
         self._states_loaded = 0
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        return self.loop.batches()
+        return closed_at_exit(self.loop.batches())
 
     def __len__(self) -> int:
         """One rank's batches in a whole epoch."""
