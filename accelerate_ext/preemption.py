@@ -1,22 +1,25 @@
 """Preemption under Accelerate."""
 
-import contextlib
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from accelerate import Accelerator
 
+from accelerate_ext import internals
+from accelerate_ext.loader import PreparedLoader
+from rankwise.distributed.collectives import gather_objects
 from rankwise.preemption import Preemption
-
-_UNFINISHED = "unfinished"
+from rankwise.preemption.atomic import atomic_additions
 
 
 class SaveOnPreemption(Preemption):
-    """When any rank gets SIGTERM, all ranks stop after the same optimizer step, call `save_state`, and exit with 0.
+    """When any rank gets SIGTERM, all ranks stop after the same optimizer step, call `save_state`, and exit with 143.
 
-    Under SLURM it also listens for SIGUSR1, and requeues the job. Every rank must build one, before the loop.
+    The save is atomic. Under SLURM it also listens for SIGUSR1, and requeues the job. Every rank must build one,
+    before the loop.
 
     Args:
         accelerator: The job's Accelerator.
@@ -45,36 +48,60 @@ class SaveOnPreemption(Preemption):
                 f"folder={folder!r} does not say where to save. Give a folder, unless automatic_checkpoint_naming "
                 "is on, under which Accelerate would ignore it."
             )
-        self._accelerator, self._folder = accelerator, folder
-        super().__init__(self._save_state, signals=signals, requeue=requeue)
+        place = accelerator.project_dir if folder is None else folder
+        if place is None or "://" in os.fspath(place):
+            raise ValueError(
+                f"Accelerate cannot save to {place!r}, so a preempted job would lose its work. It needs a folder of "
+                "this machine's file system: give one on a shared disk or a mounted bucket."
+            )
+        self._accelerator = accelerator
+        self._has_put_off = False
+        save = self._save_numbered if folder is None else accelerator.save_state
+        super().__init__(save, folder, signals=signals, requeue=requeue)
 
     def check(self) -> None:
-        """Call on every rank at the end of each batch. It acts only on those that made an optimizer step."""
-        if self._accelerator.sync_gradients:
+        """Call on every rank at the end of each batch. It acts only on those that made an optimizer step.
+
+        After an epoch's last batch it waits for the next call. A resumed run begins with the next epoch, and would
+        skip what the program does at the end of this one, such as stepping a scheduler.
+        """
+        if not self._accelerator.sync_gradients:
+            return
+        self._has_put_off = not self._has_put_off and self._is_at_epoch_end()
+        if not self._has_put_off:
             super().check()
 
-    def _save_state(self) -> None:
-        accelerator = self._accelerator
-        if self._folder is None:
-            accelerator.save_state()
-            return
-        # The job may be killed while it saves, so an earlier checkpoint is replaced only once the new one is whole.
-        unfinished = Path(self._folder, _UNFINISHED)
-        if accelerator.is_local_main_process:
-            shutil.rmtree(unfinished, ignore_errors=True)
-        accelerator.wait_for_everyone()
-        accelerator.save_state(str(unfinished))
-        accelerator.wait_for_everyone()
-        if accelerator.is_local_main_process:
-            _move_files(unfinished, Path(self._folder))
-        accelerator.wait_for_everyone()
-        if accelerator.is_local_main_process:
-            shutil.rmtree(unfinished, ignore_errors=True)
+    def close(self) -> None:
+        """Stop listening, after saving for a signal that came in the last step. Every rank must call."""
+        has_put_off, self._has_put_off = self._has_put_off, False
+        if has_put_off:
+            super().check()
+        super().close()
+
+    def _is_at_epoch_end(self) -> bool:
+        loaders = [saved for saved in internals.registered_objects(self._accelerator) if type(saved) is PreparedLoader]
+        return any(loader.is_trained_on and loader.end_of_dataloader for loader in loaders)
+
+    def _save_numbered(self) -> None:
+        """Accelerate would delete old checkpoints first, and `load_state` would pick a half-written one."""
+        accelerator, naming = self._accelerator, self._accelerator.project_configuration
+        checkpoints = Path(naming.project_dir, "checkpoints").resolve()
+        # Accelerate counts from 0 again in a resumed run.
+        number = max(gather_objects(max(naming.iteration, max(_numbered(checkpoints), default=-1) + 1)))
+        # The work folder stays out of `checkpoints` if it can, since `load_state` reads every name in there.
+        home = checkpoints if os.path.ismount(checkpoints) else checkpoints.parent
+        with atomic_additions(home, "checkpoints") as staged:
+            naming.automatic_checkpoint_naming = False
+            try:
+                accelerator.save_state(str(staged / checkpoints.relative_to(home) / f"checkpoint_{number}"))
+            finally:
+                naming.automatic_checkpoint_naming = True
+        naming.iteration = number + 1
+        if naming.total_limit is not None and accelerator.is_main_process:
+            for _, folder in sorted(_numbered(checkpoints).items())[: -max(1, naming.total_limit)]:
+                shutil.rmtree(folder)
 
 
-def _move_files(source: Path, target: Path) -> None:
-    for path in [path for path in source.rglob("*") if path.is_file()]:
-        destination = target / path.relative_to(source)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):  # on a shared file system, another node has moved it
-            path.replace(destination)
+def _numbered(checkpoints: Path) -> dict[int, Path]:
+    matches = {path: re.fullmatch(r"checkpoint_(\d+)", path.name) for path in checkpoints.glob("*")}
+    return {int(match[1]): path for path, match in matches.items() if match}

@@ -1,4 +1,4 @@
-"""A signal handler that shares its signal with the handlers of others."""
+"""A signal handler that shares its signal with the handlers of others, and the exit that a signal leads to."""
 
 import os
 import signal
@@ -8,6 +8,10 @@ from collections.abc import Callable
 from types import FrameType
 
 from torch.utils.data import DataLoader
+
+
+class Preempted(SystemExit):
+    """All ranks have saved after a signal, and exit together. The job is unfinished, but no rank has failed."""
 
 
 class SignalListener:

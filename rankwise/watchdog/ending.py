@@ -12,9 +12,9 @@ from typing import NoReturn
 
 from rankwise.distributed import internals
 from rankwise.distributed.failure_modes import DUMP_WAIT, is_on
+from rankwise.distributed.processes import RankProcess
 from rankwise.watchdog.board import Board
 from rankwise.watchdog.heartbeats import Verdict, longest_interval
-from rankwise.watchdog.processes import RankProcess
 
 _HANDLER_SECONDS = 3.0  # for the handlers of a rank that raised
 _ENDING_SECONDS = 7.0

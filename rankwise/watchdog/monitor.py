@@ -14,13 +14,13 @@ import torch.distributed as dist
 from rankwise.distributed import internals
 from rankwise.distributed.check_in import check_in
 from rankwise.distributed.failure_modes import FailureMode
+from rankwise.distributed.processes import RankProcess, pid_space
 from rankwise.watchdog import ending, interrupting
 from rankwise.watchdog.board import Board
 from rankwise.watchdog.heartbeats import Heartbeat, Location, Verdict, longest_interval
 from rankwise.watchdog.judge import Judge, Timers
 from rankwise.watchdog.link import Link
 from rankwise.watchdog.probe import Probe
-from rankwise.watchdog.processes import RankProcess, pid_space
 from rankwise.watchdog.stragglers import StragglerFinder
 
 START = "Watchdog.start"

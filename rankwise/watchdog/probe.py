@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping
 import torch.distributed as dist
 
 from rankwise.distributed import internals
+from rankwise.distributed.processes import RankProcess
 from rankwise.watchdog import stacks
 from rankwise.watchdog.heartbeats import Heartbeat, Location, Wait, longest_interval
-from rankwise.watchdog.processes import RankProcess
 from rankwise.watchdog.waits import WaitFinder, shortest_timeout
 
 # Gloo raises plain RuntimeErrors, told apart only by the source file that they name.

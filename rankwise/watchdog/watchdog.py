@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from rankwise.distributed.check_in import require_world
 from rankwise.distributed.failure_modes import current_mode
 from rankwise.distributed.groups import connect_world, uses_nccl
-from rankwise.distributed.signals import SignalListener
+from rankwise.distributed.signals import Preempted, SignalListener
 from rankwise.watchdog import ending, interrupting
 from rankwise.watchdog.heartbeats import Location
 from rankwise.watchdog.monitor import START, Monitor
@@ -103,7 +103,8 @@ class Watchdog:
         if monitor is None or os.getpid() != self._pid:
             return
         is_clean_exit = isinstance(error, SystemExit) and not error.code
-        if not is_clean_exit and not isinstance(error, KeyboardInterrupt | GeneratorExit):
+        is_preemption = isinstance(error, Preempted) or isinstance(error.__cause__, Preempted)
+        if not is_clean_exit and not is_preemption and not isinstance(error, KeyboardInterrupt | GeneratorExit):
             monitor.probe.error = error
             monitor.wake()
             monitor.released.wait()
