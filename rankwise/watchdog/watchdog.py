@@ -8,7 +8,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from multiprocessing.util import Finalize
 from types import TracebackType
 from typing import Any
 
@@ -20,7 +19,7 @@ from rankwise.distributed.check_in import require_world
 from rankwise.distributed.failure_modes import current_mode
 from rankwise.distributed.groups import connect_world, uses_nccl
 from rankwise.distributed.signals import Preempted, SignalListener
-from rankwise.watchdog import ending, interrupting
+from rankwise.watchdog import children, ending, interrupting
 from rankwise.watchdog.heartbeats import Location
 from rankwise.watchdog.monitor import START, Monitor
 from rankwise.watchdog.probe import is_failed_collective
@@ -77,7 +76,7 @@ class Watchdog:
         self._undo.append(lambda: atexit.unregister(self._at_exit))
         if multiprocessing.parent_process() is not None:
             # A child of multiprocessing, as under "ddp_spawn", may run neither of those two hooks.
-            self._undo.append(Finalize(None, self._at_exit, exitpriority=100).cancel)
+            self._undo.append(children.call_at_end(self._at_exit))
         return self
 
     def stop(self) -> None:
