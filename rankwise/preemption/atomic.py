@@ -63,7 +63,9 @@ def atomic_additions(folder: Path, name: str) -> Iterator[Path]:
     is_owner = _claim(work)
     try:
         if is_owner:
-            for leftover in set(folder.glob(f"{prefix}*")) - {work}:
+            # The first save of a folder worked beside it, and later ones work inside it.
+            places = [folder, folder.parent] if folder.name == name else [folder]
+            for leftover in {path for place in places for path in place.glob(f"{prefix}*")} - {work}:
                 _settle(leftover)
         (work / "new").mkdir(exist_ok=True)
         yield work / "new"

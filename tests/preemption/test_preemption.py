@@ -54,7 +54,7 @@ def test_sigterm_at_random_moments_loses_and_repeats_nothing(tmp_path, kind, see
         job = Job(tmp_path, JOBS[kind], world, str(folder), 0.15, workers)
         interrupt(job, after=rng.uniform(0, 1), ranks=rng.sample(range(world), rng.choice([1, 1, world])))
         outcome = job.finish()
-        assert (outcome.codes, outcome.orphans) == ([0] * world, []), outcome.text
+        assert (outcome.codes, outcome.orphans) == ([143] * world, []), outcome.text
         assert outcome.text.count("received SIGTERM, saved a checkpoint and stops") == 1
         assert "TCPStore" not in outcome.text
         assert len({len(trained_by(folder, rank)) for rank in range(world)}) == 1
@@ -133,7 +133,7 @@ def test_slurm_requeues_unless_the_job_was_cancelled(tmp_path, number, state, re
     job = Job(tmp_path, lightning_job, 2, str(folder), 0.15, 1, "ddp_rings", variables)
     interrupt(job, after=0.7, ranks=[1], number=number)
     outcome = job.finish()
-    assert outcome.codes == [0, 0], outcome.text
+    assert outcome.codes == [143, 143], outcome.text
     assert (tmp_path / "calls").exists() == requeued
     if number == signal.SIGUSR1:
         assert (tmp_path / "calls").read_text() == f"requeue 77 {folder}/hpc_ckpt_1.ckpt\n"
@@ -146,7 +146,7 @@ def _callbacks_added():
     for checkpointing, preemption in [(True, True), (True, False), (False, True)]:
         trainer = make_trainer(RingDDPStrategy(preemption=preemption), enable_checkpointing=checkpointing)
         trainer.fit(Line(), DataLoader(torch.ones(4, 4)))
-        added.append(isinstance(trainer.callbacks[-1], SaveOnPreemption))
+        added.append(any(isinstance(callback, SaveOnPreemption) for callback in trainer.callbacks))
         assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     return added
 
@@ -195,7 +195,7 @@ def _fit_in_spawned_ranks():
 
 @pytest.mark.slow
 def test_the_parent_of_spawned_ranks_does_not_wait_for_ever():
-    assert run_ranks(_fit_in_spawned_ranks, 1, init=False)[0] in (4, 5)
+    assert run_ranks(_fit_in_spawned_ranks, 1, init=False)[0] in (3, 4)
 
 
 def _with_automatic_names():
@@ -221,3 +221,51 @@ def _worker_signalled_as_it_starts():
 
 def test_a_worker_survives_a_signal_in_its_first_moment():
     assert run_ranks(_worker_signalled_as_it_starts, 1) == [[0, 1, 2]]
+
+
+def _signals_its_own_group(number):
+    dist.init_process_group("gloo")
+    loader, steps = DataLoader(torch.arange(400), num_workers=2, persistent_workers=True), []
+    preemption = Preemption(lambda: Path(f"saved-{dist.get_rank()}").write_text(str(len(steps))), signals=[number])
+    for _ in loader:
+        steps.append(dist.barrier())
+        if (len(steps), dist.get_rank()) == (3, 1):
+            assert os.getpgrp() == os.getpid()  # the group that `Job` made for this rank
+            os.killpg(os.getpid(), number)
+            time.sleep(0.5)
+            assert len(multiprocessing.active_children()) == 2
+        preemption.check()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_rank_may_signal_its_own_process_group(tmp_path, number):
+    job = Job(tmp_path, _signals_its_own_group, 2, number)
+    outcome = job.finish()
+    assert outcome.codes == [143, 143], outcome.text
+    assert [(job.folder / f"saved-{rank}").read_text() for rank in range(2)] in (["3", "3"], ["4", "4"])
+
+
+class Stuck:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        time.sleep(600 * index)
+        return index
+
+
+def _abandons_stuck_workers():
+    torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.1
+    with Preemption(print):
+        first, second = (iter(DataLoader(Stuck(), num_workers=1)) for _ in range(2))
+        workers = [first._workers[0], second._workers[0]]
+        next(first), next(second)
+        del first
+        workers[0].join(60)
+    workers[1].terminate()  # as multiprocessing does when the program exits
+    workers[1].join(60)
+    return [worker.exitcode for worker in workers]
+
+
+def test_workers_can_still_be_ended():
+    assert run_ranks(_abandons_stuck_workers, 1) == [[0, 0]]
