@@ -39,7 +39,7 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.docs
-	$(BIN)/zensical build --clean --strict
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs/site --doctree-dir build/doctrees . site
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -21,6 +21,7 @@ def snapshot():
 
 
 def _on_terminal(path, function, args):
+    os.environ.pop("NO_COLOR", None)
     os.environ.update(TERM="xterm-256color", COLUMNS="", LINES="")
     terminal = os.open(path, os.O_WRONLY | os.O_NOCTTY)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
