@@ -16,7 +16,7 @@ from rankwise.planning.length_bins import LengthBins
 
 Runs = list[tuple[int, int]]  # (batch size, batches)
 
-_ROUNDING = 1 + 1e-12  # so that a batch which costs exactly its target is within it
+ROUNDING = 1 + 1e-12  # so that a batch which costs exactly its target is within it
 
 
 class Bucket:
@@ -85,7 +85,7 @@ class Bucket:
 
     def _next_run(self, top: int, target: float) -> tuple[int, int]:
         """The size of the batch that ends at `top`, and how many batches it is until a larger one fits."""
-        target *= _ROUNDING
+        target *= ROUNDING
         top_bin = bisect_left(self._stops, top)
         limit = -self._negated_limit[top_bin]
         affordable = target / self._cost[top_bin]

@@ -4,12 +4,13 @@ A bin holds examples of nearly one length. A bucket is a run of bins, and no bat
 all bins are one bucket. Explicit `Buckets` make several, and so do groups and the strips of two-sided data.
 """
 
+import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, group_numbers, run_starts, sort_exactly
+from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, group_numbers, ranges, run_starts, sort_exactly
 from rankwise.planning.cost import both_sides, example_costs, over_budget, padded_lengths, size_limits
 from rankwise.planning.edges import least_padding_edges
 from rankwise.planning.groups import members_by_group
@@ -20,7 +21,8 @@ from rankwise.planning.options import Buckets, FixedShapes, PlanOptions
 _BIN_WIDTH = 0.002
 _TWO_SIDED_BIN_WIDTH = 0.02
 _MOST_STRIPS = 48
-_MOST_BINS_JOINED = 10
+_EXAMPLES_FOR_NARROW_BINS = 30_000  # in a mean group
+_WIDEST_BIN = 0.04
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class LengthBins:
     limit: Ints  # the largest batch at it; falls within a bucket
     groups: Ints | None = None  # of each bin, rising
 
+    @property
+    def total_cost(self) -> float:
+        """The time of all examples, each padded to its bin's length."""
+        return float(np.sum(np.diff(self.stops, prepend=0) * self.cost))
+
     def within(self, time: float, multiple: int = 1) -> "LengthBins":
         """The same bins, with no batch larger than takes this time. Sizes are multiples of `multiple`."""
         sizes = np.minimum(time * (1 + 1e-12) / self.cost, self.limit).astype(np.int64)
@@ -41,6 +48,17 @@ class LengthBins:
     def padded_to(self, top_bins: Ints) -> "LengthBins":
         """The same bins, with each budgeted as if its examples were as long as those of a higher one."""
         return replace(self, longest=self.longest[top_bins], cost=self.cost[top_bins], limit=self.limit[top_bins])
+
+    def sample(self, count: int) -> "LengthBins":
+        """At most `count` of the buckets. The chance of each goes by its examples."""
+        places = (np.arange(count) + 0.5) * len(self.order) / count
+        chosen = np.unique(np.searchsorted(self.stops[self.bucket_stops - 1], places))
+        bin_counts = np.diff(self.bucket_stops, prepend=0)[chosen]
+        bins = ranges(self.bucket_stops[chosen] - bin_counts, bin_counts)
+        sizes = np.diff(self.stops, prepend=0)[bins]
+        order = self.order[ranges(self.stops[bins] - sizes, sizes)]
+        bucket_stops = np.cumsum(bin_counts)
+        return LengthBins(order, np.cumsum(sizes), bucket_stops, self.longest[bins], self.cost[bins], self.limit[bins])
 
     def last_in_bucket(self, bins: Ints) -> Ints:
         """The highest bin of the bucket that each of `bins` is in."""
@@ -55,8 +73,11 @@ class LengthBins:
 def sort_into_bins(lengths: Floats, groups: Ints | None, options: PlanOptions, *, strips: bool = True) -> LengthBins:
     """With `strips=False`, a group's two-sided examples all go in one bucket."""
     if lengths.ndim == 1:
-        bins = _one_sided(lengths, options)
-        return bins if groups is None else _split_by_group(bins, lengths, groups, options)
+        if groups is None:
+            return _one_sided(lengths, options)
+        if options.buckets is None:
+            return _of_groups(lengths, groups, options)
+        return _split_by_group(_one_sided(lengths, options), groups)
     if groups is None:
         return _two_sided(lengths, options, strips=strips)
     members = list(members_by_group(groups))
@@ -142,24 +163,28 @@ def _explicit_buckets(order: Ints, ordered: Floats, options: PlanOptions, bucket
     return replace(bins, limit=sizes)
 
 
-def _split_by_group(bins: LengthBins, lengths: Floats, groups: Ints, options: PlanOptions) -> LengthBins:
+def _of_groups(lengths: Floats, groups: Ints, options: PlanOptions) -> LengthBins:
+    """A bucket for each group. Small groups get wider bins, as one for nearly each example would gain nothing."""
+    examples_a_group = len(lengths) / (int(groups.max()) + 1)
+    width = float(np.clip(_BIN_WIDTH * _EXAMPLES_FOR_NARROW_BINS / examples_a_group, _BIN_WIDTH, _WIDEST_BIN))
+    # The leading bits of a float rise with it in steps of a like share, which serves as a logarithm on any machine.
+    level_bits = 8 + math.ceil(math.log2(1 / width))  # the exponent's, and those of the fraction
+    keys = groups.astype(np.int64) << level_bits
+    keys |= np.abs(lengths).astype(np.float32).view(np.int32) >> (31 - level_bits)
+    order, keys = sort_exactly(keys.astype(np.float64))
+    starts = run_starts(keys)
+    longest = np.maximum.reduceat(lengths[order], starts)
+    stops, group = np.append(starts[1:], len(order)), groups[order[starts]]
+    return replace(_bins(order, stops, np.append(run_starts(group)[1:], len(stops)), longest, options), groups=group)
+
+
+def _split_by_group(bins: LengthBins, groups: Ints) -> LengthBins:
     """Each group gets its own copy of the buckets and bins in which it has examples."""
-    in_order = groups[bins.order]
-    # A stable sort of 16-bit numbers is a radix sort, which is the quickest.
-    places = np.argsort(in_order.astype(np.uint16), kind="stable") if groups.max() < 2**16 else ascending(in_order)
+    places = ascending(groups[bins.order])
     order = bins.order[places]
-    old_bin = group_numbers(np.append(0, bins.stops))[places]
-    group_stops = np.cumsum(np.bincount(groups))
-    if options.buckets is None:
-        # Small groups would have a bin for nearly each example, which is far finer than their batches.
-        levels = np.log(bins.cost) // (_BIN_WIDTH * min(len(group_stops), _MOST_BINS_JOINED))
-        old_bin = levels.astype(np.int32)[old_bin]
-    stops = np.union1d(run_starts(old_bin)[1:], group_stops[group_stops > 0])
-    group = groups[order[stops - 1]]
-    if options.buckets is None:
-        bucket_stops = np.append(run_starts(group)[1:], len(stops))
-        return replace(_bins(order, stops, bucket_stops, lengths[order[stops - 1]], options), groups=group)
-    old = old_bin[stops - 1]
+    old_bins = group_numbers(np.append(0, bins.stops))[places]
+    starts = run_starts(groups[order], old_bins)
+    stops, group, old = np.append(starts[1:], len(order)), groups[order[starts]], old_bins[starts]
     bucket_stops = np.append(run_starts(group, bins.last_in_bucket(old))[1:], len(stops))
     return LengthBins(order, stops, bucket_stops, bins.longest[old], bins.cost[old], bins.limit[old], group)
 

@@ -36,8 +36,18 @@ class DrawWindows:
 def cheapest_mixing(bins: LengthBins, cut: Callable[[Ints], DrawWindows], goal: float = MATES_AGAIN) -> Ints:
     """For each bin, the top bin of its batches, at the least padding that brings mates again to `goal`.
 
-    `cut` makes the batches for such a choice. The search is on one number: the padding that new mates are worth.
+    `cut` makes the batches for such a choice.
     """
+    return top_bins_at_price(bins, mixing_price(bins, cut, goal))
+
+
+def mixing_price(
+    bins: LengthBins,
+    cut: Callable[[Ints], DrawWindows],
+    goal: float = MATES_AGAIN,
+    most_padding: float = _MOST_EXTRA_PADDING,
+) -> float:
+    """The one number that `cheapest_mixing` searches for: the padding that new mates are worth."""
 
     def outcome(top_bins: Ints) -> tuple[float, float]:
         windows = cut(top_bins)
@@ -45,8 +55,8 @@ def cheapest_mixing(bins: LengthBins, cut: Callable[[Ints], DrawWindows], goal: 
         padded = float(np.sum(windows.sizes * bins.cost[padded_to]))
         return expected_mates_again(bins, windows), padded
 
-    best = np.arange(len(bins.stops))
-    fewest_mates, least_padded = outcome(best)
+    best = 0.0
+    fewest_mates, least_padded = outcome(top_bins_at_price(bins, best))
     if fewest_mates <= goal:
         return best
     sizes = np.minimum(bins.limit, len(bins.order)).astype(np.float64)
@@ -54,13 +64,13 @@ def cheapest_mixing(bins: LengthBins, cut: Callable[[Ints], DrawWindows], goal: 
     low, high = _PRICE_EXPONENTS
     for _ in range(_SEARCH_ROUNDS):
         exponent = (low + high) / 2
-        top_bins = _top_bins_at_price(bins, 2**exponent * usual_price)
-        mates, padded = outcome(top_bins)
-        if padded > least_padded * (1 + _MOST_EXTRA_PADDING):
+        price = float(2**exponent * usual_price)
+        mates, padded = outcome(top_bins_at_price(bins, price))
+        if padded > least_padded * (1 + most_padding):
             high = exponent
             continue
         if mates <= max(fewest_mates, goal):
-            best, fewest_mates = top_bins, mates
+            best, fewest_mates = price, mates
         if mates > goal:
             low = exponent
         elif mates > goal * 0.95:
@@ -70,8 +80,10 @@ def cheapest_mixing(bins: LengthBins, cut: Callable[[Ints], DrawWindows], goal: 
     return best
 
 
-def _top_bins_at_price(bins: LengthBins, price: float) -> Ints:
+def top_bins_at_price(bins: LengthBins, price: float) -> Ints:
     """Padding grows with a window's examples times its span, and the pairs it parts with the batch size squared."""
+    if not price:
+        return np.arange(len(bins.stops))
     sizes = np.minimum(bins.limit, len(bins.order)).astype(np.float64)
     worth = price * sizes**2
 

@@ -16,6 +16,8 @@ from rankwise.planning.mixing import (
     cheapest_mixing,
     draw_members,
     expected_mates_again,
+    mixing_price,
+    top_bins_at_price,
     widen_for_free,
 )
 from rankwise.planning.options import FixedShapes, PlanOptions
@@ -24,6 +26,8 @@ from rankwise.planning.row_tokens import bounds_within
 from rankwise.planning.strata import Strata
 
 _FEW_LENGTHS = 64
+_SAMPLED_BUCKETS = 5
+_MOST_PADDING_IN_GROUPS = 0.02  # that mixing may add; groups are often too small to mix at a sensible price
 _FEW_ROWS = 100
 _ROWS_THAT_SHARE_SPARE_ROOM = 32
 _HOPEFUL_GOALS = (MATES_AGAIN, 0.12, 0.1)  # for mates again, as a hopeful cut mixes more than the final one
@@ -107,10 +111,13 @@ class PaddedBatcher:
     def _use(self, bins: LengthBins) -> None:
         self._bins = self._timed_bins = bins  # the second have about the sizes that batches will have
         if self._wanted_rows is not None and not self._options.has_full_batches:
-            self._timed_bins = bins.within(self._least_time(bins), self._multiple)
+            time = self._least_time(bins, is_rough=self._is_automatic and bins.groups is not None)
+            self._timed_bins = bins.within(time, self._multiple)
 
-    def _least_time(self, bins: LengthBins) -> float:
+    def _least_time(self, bins: LengthBins, *, is_rough: bool = False) -> float:
         assert self._wanted_rows is not None
+        if is_rough:
+            return bins.total_cost / (self._wanted_rows * self._replicas)
         sync_groups = self._options.sync_groups
         return least_time(bins, self._replicas, self._wanted_rows, sync_groups=sync_groups, multiple=self._multiple)
 
@@ -132,6 +139,8 @@ class PaddedBatcher:
 
     def _mixed_cut(self) -> DrawWindows:
         bins = self._timed_bins
+        if bins.groups is not None:
+            return self._final_cut(self._mixing_of_groups())
         # A lone rank waits for no one, so nothing is free for it. Two-sided batches would change strata.
         can_mix_for_free = self._options.mixes_lengths and self._replicas > 1 and bins.longest.ndim == 1
         if can_mix_for_free and self._may_widen:
@@ -145,6 +154,16 @@ class PaddedBatcher:
         if not self._mixes_well(windows) and self._mixes_well(self._trial_cut(top_bins)):
             windows = self._final_cut(cheapest_mixing(bins, self._final_cut))
         return self._or_by_bin(windows, mix=True)
+
+    def _mixing_of_groups(self) -> Ints:
+        """A few of the groups show what mixing is worth, as trying it on all of them would be slow."""
+        sample = self._timed_bins.sample(_SAMPLED_BUCKETS)
+
+        def cut(top_bins: Ints) -> DrawWindows:
+            bounds = balanced_bounds(sample.padded_to(top_bins), 1, match_neighbours=False, shared_by=())
+            return DrawWindows(bounds, top_bins[sample.highest_in(bounds)])
+
+        return top_bins_at_price(self._timed_bins, mixing_price(sample, cut, most_padding=_MOST_PADDING_IN_GROUPS))
 
     def _cuts_that_mix_for_free(self) -> Iterator[DrawWindows]:
         """Cuts that mix by using the room that batches have below their row's cost, from the cheapest up."""

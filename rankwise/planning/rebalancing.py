@@ -1,6 +1,7 @@
 """Cuts batches again until their number divides by the ranks and no row is left nearly empty."""
 
 import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -10,9 +11,11 @@ import numpy as np
 from rankwise.planning.arrays import Ints, bounds_of, divide_up, run_starts
 from rankwise.planning.bucket import Bucket, batch_count, buckets_of
 from rankwise.planning.length_bins import LengthBins
+from rankwise.planning.many_buckets import ManyBuckets
 
 _MOST_ROWS_FOR_MATCHING = 1.01
-_PRECISION = 1.001
+_PRECISION = 1.002
+_USUAL_RISE = 1.1  # of a batch's time over the mean, as batches hold whole examples
 
 
 def balanced_bounds(
@@ -35,52 +38,50 @@ def balanced_bounds(
         sync_groups: Gives each group whole rows of its own.
         least_rows: Makes at least so many rows.
     """
-    buckets = buckets_of(bins)
+    buckets = ManyBuckets(bins)
     examples = len(bins.order)
-    cuts = [bucket.cut(bucket.stop) for bucket in buckets]
-    fewest = [batch_count(runs) for runs in cuts]
+    fewest = buckets.counts().tolist()
     rows = max(divide_up(sum(fewest), replicas), least_rows)
     matched = 1  # how many neighbours are cut to one cost
-    if match_neighbours and replicas > 1 and len(buckets) == 1:
-        matched_runs = buckets[0].cut(examples, replicas=replicas)
-        matched_rows = max(divide_up(batch_count(matched_runs), replicas), least_rows)
+    if match_neighbours and replicas > 1 and len(fewest) == 1:
+        matched_count = batch_count(buckets.large[0].cut(examples, replicas=replicas))
+        matched_rows = max(divide_up(matched_count, replicas), least_rows)
         if matched_rows <= min(least_rows or rows * _MOST_ROWS_FOR_MATCHING, examples / replicas):
-            cuts, fewest, rows, matched = [matched_runs], [batch_count(matched_runs)], matched_rows, replicas
+            fewest, rows, matched = [matched_count], matched_rows, replicas
 
-    most = [bucket.stop - bucket.start for bucket in buckets]
+    most = buckets.examples.tolist()
     if sync_groups:
         quotas = _quotas_in_whole_rows(fewest, most, _group_bounds(bins), replicas, least_rows)
     else:
         quotas = share_out(fewest, most, fewest, total=rows * replicas)
-    all_tops = []
-    for bucket, runs, quota in zip(buckets, cuts, quotas, strict=True):
-        tops = bucket.tops(bucket.stop, runs, quota)
-        sharing_counts = {min(quota, sharing_rows * replicas) for sharing_rows in shared_by}
+    all_tops = [np.zeros(1, dtype=np.int64), buckets.small_tops(np.array(quotas), level=bool(shared_by))]
+    for number, bucket in buckets.large.items():
+        tops = bucket.tops(bucket.stop, bucket.cut(bucket.stop, replicas=matched), quotas[number])
+        sharing_counts = {min(len(tops), sharing_rows * replicas) for sharing_rows in shared_by}
         for sharing in sorted(sharing_counts - {1}, reverse=True):
             level(bucket, tops[-sharing:], matched if sharing > replicas else 1)
-        all_tops.append(tops[::-1])
-    return np.concatenate([[0], *all_tops])
+        all_tops.append(tops)
+    return np.sort(np.concatenate(all_tops))
 
 
 def least_time(bins: LengthBins, replicas: int, rows: int, *, sync_groups: bool, multiple: int = 1) -> float:
     """The least time for a batch at which the examples fill no more than `rows`; the most of use, if none does."""
     group_starts = _group_bounds(bins)[:-1] if sync_groups else [0]
-    buckets = buckets_of(bins) if multiple == 1 else None
+    mean = bins.total_cost / (rows * replicas)
+    buckets = ManyBuckets(bins, mean)
 
-    def rows_at(time: float) -> int:
-        if buckets is None:
-            cuts = [bucket.cut(bucket.stop) for bucket in buckets_of(bins.within(time, multiple))]
-        else:
-            cuts = [bucket.cut(bucket.stop, time) for bucket in buckets]
-        return int(divide_up(np.add.reduceat([batch_count(runs) for runs in cuts], group_starts), replicas).sum())
+    def fits(time: float) -> bool:
+        counts = buckets.counts(time) if multiple == 1 else ManyBuckets(bins.within(time, multiple)).counts()
+        return bool(divide_up(np.add.reduceat(counts, group_starts), replicas).sum() <= rows)
 
     high = float(np.max(bins.cost * np.minimum(bins.limit, len(bins.order))))
-    mean = float(np.sum(np.diff(bins.stops, prepend=0) * bins.cost)) / (rows * replicas)
     # Examples that are over the time have a batch each, so the time of the others may be far under the mean.
-    low = mean / 2 if rows_at(mean / 2) > rows else float(bins.cost.min())
+    low = float(bins.cost.min()) if fits(mean) else mean
+    rise = _USUAL_RISE if low == mean else math.inf
     while high > low * _PRECISION:
-        middle = min((low * high) ** 0.5, 4 * low)
-        low, high = (low, middle) if rows_at(middle) <= rows else (middle, high)
+        middle = min((low * high) ** 0.5, low * rise)
+        low, high = (low, middle) if fits(middle) else (middle, high)
+        rise = min(rise * rise, 1e9)
     return high
 
 
