@@ -27,7 +27,7 @@ toc_object_entries_show_parents = "hide"
 autodoc_member_order = "bysource"
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented_params"
-autodoc_inherit_docstrings = False  # which leaves out the hooks that only a framework calls
+autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
 napoleon_use_ivar = True
 python_use_unqualified_type_names = True
@@ -59,16 +59,16 @@ def show_examples_as_code(app, kind, name, member, options, lines):
             return
 
 
-def skip_names_of_the_core(app, kind, name, member, skip, options):
-    """The adapters offer the core's names too, which are described once."""
+def skip_member(app, kind, name, member, skip, options):
+    """Leaves out the frameworks' hooks, and the core's names where an adapter offers them again."""
     import rankwise.api
 
-    is_adapter = app.env.docname != "docs/api-core"
-    return True if kind == "module" and is_adapter and name in rankwise.api.__all__ else None
+    is_repeated = kind == "module" and app.env.docname != "docs/api-core" and name in rankwise.api.__all__
+    return True if is_repeated or name.startswith(("on_", "before_")) else None
 
 
 def setup(app):
     app.connect("source-read", add_navigation)
     app.connect("source-read", unlink_folders)
     app.connect("autodoc-process-docstring", show_examples_as_code, priority=400)  # before napoleon
-    app.connect("autodoc-skip-member", skip_names_of_the_core)
+    app.connect("autodoc-skip-member", skip_member)
