@@ -95,7 +95,8 @@ def test_within_an_epoch_repeats_come_late():
 
 
 def test_each_optimizer_step_is_near_the_shares():
-    steps = run(ranks_of(mix_of({"web": 4000, "books": 1000, "code": 400}, weights=WEIGHTS), step_tokens=16_000))
+    mix = mix_of({"web": 4000, "books": 1000, "code": 400}, weights=WEIGHTS)
+    steps = [step for seed in range(4) for step in run(ranks_of(mix, step_tokens=16_000, seed=seed))]
     gaps = [abs(shares_in([step]).get(name, 0) - share) for step in steps for name, share in WEIGHTS.items()]
     random_gap = np.sqrt(2 / np.pi * 0.21 / (len(examples_in(steps)) / len(steps)))  # of a step drawn at random
     assert np.mean(gaps) < 1.2 * random_gap

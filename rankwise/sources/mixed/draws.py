@@ -14,6 +14,7 @@ from rankwise.planning.arrays import Floats, Ints, ascending, sort_exactly
 from rankwise.sources.mixed.quotas import Quota
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+_GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)  # the same, on a circle of 2**64
 _DRAWS_IN_A_RUN = 8  # about as many as may take one draw's place
 
 
@@ -24,7 +25,6 @@ class Lineup:
         count: The source's draws in an epoch.
         examples: Indices into the whole mix.
         weights: One for each of them, or None if all weigh the same.
-        expected: How many of an epoch's draws come before each example, on average, and last of all `count`.
     """
 
     def __init__(self, quota: Quota, lengths: Floats, kinds: Ints | None = None) -> None:
@@ -34,9 +34,25 @@ class Lineup:
         self.count = quota.count
         self.examples = quota.examples[order]
         self.weights = None if quota.weights is None else quota.weights[order]
-        sums = np.arange(len(order) + 1.0) if self.weights is None else np.concatenate([[0], np.cumsum(self.weights)])
-        self.expected = np.minimum(sums * self.count / sums[-1], self.count)
-        self.expected[-1] = self.count
+
+    @cached_property
+    def expected(self) -> Floats:
+        """How many of an epoch's draws come before each example, on average, and last of all `count`."""
+        sums = np.arange(len(self.examples) + 1.0) if self.weights is None else np.append(0, np.cumsum(self.weights))
+        expected = np.minimum(sums * self.count / sums[-1], self.count)
+        expected[-1] = self.count
+        return expected
+
+    def places_of_draws(self, shift: float) -> Ints:
+        """For each draw, the place of the example at which so many draws and `shift` more are expected."""
+        draws = np.arange(self.count, dtype=np.float64)
+        draws += shift
+        if self.weights is None:
+            draws *= len(self.examples)
+            draws /= self.count
+            return draws.clip(0, len(self.examples) - 1, out=draws).astype(self.examples.dtype)
+        places = np.searchsorted(self.expected[1:-1], draws, side="right")
+        return places.astype(self.examples.dtype)
 
     @cached_property
     def deviation(self) -> float:
@@ -62,14 +78,13 @@ class Lineup:
         draws = np.maximum(level - seen, 0)
         extra = count - int(draws.sum())
         if extra:
-            turns = np.roll(self._turns, -int(start * len(seen)))
-            draws[turns[seen[turns] <= level][:extra]] += 1
+            # The examples stand on a circle at steps of the golden ratio, so any arc is spread over their lengths.
+            turns = np.arange(len(seen), dtype=np.uint64)
+            turns *= _GOLDEN_STEP
+            turns -= np.uint64(int(start * 2.0**64))
+            turns[seen > level] = np.iinfo(np.uint64).max
+            draws += turns <= np.partition(turns, extra - 1)[extra - 1]
         return draws
-
-    @cached_property
-    def _turns(self) -> Ints:
-        """A circular order of the examples in which every run is spread evenly over their lengths."""
-        return ascending(np.arange(len(self.examples)) * _GOLDEN_RATIO % 1)
 
 
 def length_order(lengths: Floats, *, run: float) -> Ints:

@@ -57,7 +57,7 @@ class MixPlanner:
         self._kinds = kinds_of(lengths, groups, self._first_options)
         self._quotas = quotas
         self._lineups = [Lineup(quota, lengths, self._kinds) for quota in quotas]
-        self._real_length = sum(float(quota.rates @ both_sides(lengths[quota.examples])) for quota in quotas)
+        self._real_length = sum(quota.total(lengths) for quota in quotas)
         self._replicas = replicas
         self._first_run: dict[str, Any] = {"accumulation": accumulation, "kept": kept}
         self._of_the_rest = of_the_rest
@@ -84,7 +84,7 @@ class MixPlanner:
 
     def seen_before(self, seed: int, epoch: int) -> Ints:
         """Marks the examples that are one ahead of the rest of their source after so many whole epochs."""
-        seen = np.zeros(len(self._lengths), dtype=np.int64)
+        seen = np.zeros(len(self._lengths), dtype=np.int32)
         for lineup in self._lineups:
             ahead = lineup.count * epoch % len(lineup.examples)
             if lineup.weights is None and ahead:
@@ -101,7 +101,7 @@ class MixPlanner:
 
     def draw(self, seen: Ints, seed: int, epoch: int) -> Ints:
         """How often each example is in the epoch, given how often each has been trained before it."""
-        draws = np.zeros(len(self._lengths), dtype=np.int64)
+        draws = np.zeros(len(self._lengths), dtype=np.int32)
         for lineup in self._lineups:
             draws[lineup.examples] = lineup.draw(seen[lineup.examples], start=self._start(seed), epoch=epoch)
         return draws
@@ -175,11 +175,11 @@ class MixPlanner:
 
     def _times(self, plan: EpochPlan) -> Ints:
         """When each slot is trained, given the chooser's plan. So this does not depend on the ranks either."""
-        part_times = np.empty(len(plan.bounds) - 1, dtype=np.int64)
+        part_times = np.empty(len(plan.bounds) - 1, dtype=np.int32)
         part_times[plan.table.ravel()] = np.arange(plan.table.size)
         if self._options.step_tokens is not None:
             part_times //= plan.table.shape[1]  # any of a step's parts may come to share a batch
-        times = np.zeros(self.of_slots.items, dtype=np.int64)
+        times = np.zeros(self.of_slots.items, dtype=np.int32)
         first_real = plan.bounds[plan.fillers]
         times[plan.members[first_real:]] = np.repeat(part_times, np.diff(plan.bounds))[first_real:]
         return times

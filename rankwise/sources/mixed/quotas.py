@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.planning.arrays import Bools, Floats, Ints
+from rankwise.planning.arrays import Bools, Floats, Ints, index_type
 from rankwise.planning.cost import both_sides
 from rankwise.planning.groups import members_by_group
 from rankwise.sources.mix import Mix
@@ -24,6 +24,10 @@ class Quota:
         if self.weights is None:
             return np.full(len(self.examples), self.count / len(self.examples))
         return self.weights * self.count / self.weights.sum()
+
+    def total(self, lengths: Floats) -> float:
+        """The summed length of an epoch's draws, on average."""
+        return self.count * float(np.average(both_sides(lengths[self.examples]), weights=self.weights))
 
 
 def quotas_of(mix: Mix, usable: Bools, size: int | None = None) -> list[Quota]:
@@ -75,7 +79,7 @@ def split_by_kind(quota: Quota, kinds: Ints, *, spare: float) -> list[Quota]:
 def _candidates(mix: Mix, name: str, usable: Bools) -> tuple[Ints, Floats | None]:
     span = mix.spans[name]
     weights = np.asarray(1.0 if mix.weights is None else mix.weights[name])
-    own = np.flatnonzero(usable[span] & (weights > 0))
+    own = np.flatnonzero(usable[span] & (weights > 0)).astype(index_type(len(usable)))
     if not len(own):
         raise ValueError(
             f"oversize='drop' leaves out every example of the source {name!r}, so its share cannot be met. Raise "
