@@ -50,7 +50,7 @@ class Scheduled(Recorder):
 def lightning(world, loader, schedule, save=None, load=None, accumulation=1):
     module, callbacks = Scheduled(schedule, save), [lightning_ext.TokenMeanLoss("labels")]
     trainer = trainer_for(world, callbacks, max_epochs=EPOCHS, accumulate_grad_batches=accumulation)
-    trainer.fit(module, loader, ckpt_path=load, weights_only=True)
+    trainer.fit(module, loader, ckpt_path=load)
     return module.rates, flat(module.parameters())
 
 

@@ -18,7 +18,7 @@ def fit(loaders, checkpoint=None, callbacks=(), world=1, estimate=False, **optio
     module = Recorder(estimate=estimate)
     weights = [] if isinstance(loaders, CombinedLoader) else [TokenMeanLoss(count_labels)]
     trainer = trainer_for(world, [*callbacks, *weights], **{"max_epochs": 3, **options})
-    trainer.fit(module, loaders, loader_for(6), ckpt_path=checkpoint, weights_only=True)
+    trainer.fit(module, loaders, loader_for(6), ckpt_path=checkpoint)
     assert trainer.world_size == world
     return module
 

@@ -49,7 +49,7 @@ def _dropout(folder):
         module.net.insert(1, torch.nn.Dropout(0.5))
         torch.manual_seed(int(torch.distributed.get_rank()) + 10 * bool(checkpoint))
         trainer = trainer_for(2, callbacks, max_epochs=2, accumulate_grad_batches=2)
-        trainer.fit(module, loader_for([20] * 20, seed=0), ckpt_path=checkpoint, weights_only=True)
+        trainer.fit(module, loader_for([20] * 20, seed=0), ckpt_path=checkpoint)
         return flat(module.parameters())
 
     whole = fit([SaveEachBatch(folder)])
