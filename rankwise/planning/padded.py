@@ -27,7 +27,8 @@ from rankwise.planning.strata import Strata
 
 _FEW_LENGTHS = 64
 _SAMPLED_BUCKETS = 5
-_MOST_PADDING_IN_GROUPS = 0.02  # that mixing may add; groups are often too small to mix at a sensible price
+# The most that mixing may add where it is dear: groups are often small, and a cost multiplies its sides' padding.
+_LITTLE_PADDING = 0.02
 _FEW_ROWS = 100
 _ROWS_THAT_SHARE_SPARE_ROOM = 32
 _HOPEFUL_GOALS = (MATES_AGAIN, 0.12, 0.1)  # for mates again, as a hopeful cut mixes more than the final one
@@ -139,8 +140,8 @@ class PaddedBatcher:
 
     def _mixed_cut(self) -> DrawWindows:
         bins = self._timed_bins
-        if bins.groups is not None:
-            return self._final_cut(self._mixing_of_groups())
+        if bins.groups is not None or (self._options.cost is not None and bins.longest.ndim == 2):
+            return self._final_cut(self._frugal_mixing())
         # A lone rank waits for no one, so nothing is free for it. Two-sided batches would change strata.
         can_mix_for_free = self._options.mixes_lengths and self._replicas > 1 and bins.longest.ndim == 1
         if can_mix_for_free and self._may_widen:
@@ -155,15 +156,15 @@ class PaddedBatcher:
             windows = self._final_cut(cheapest_mixing(bins, self._final_cut))
         return self._or_by_bin(windows, mix=True)
 
-    def _mixing_of_groups(self) -> Ints:
-        """A few of the groups show what mixing is worth, as trying it on all of them would be slow."""
+    def _frugal_mixing(self) -> Ints:
+        """A few of the buckets show what mixing is worth, as trying it on a thousand would be slow."""
         sample = self._timed_bins.sample(_SAMPLED_BUCKETS)
 
         def cut(top_bins: Ints) -> DrawWindows:
             bounds = balanced_bounds(sample.padded_to(top_bins), 1, match_neighbours=False, shared_by=())
             return DrawWindows(bounds, top_bins[sample.highest_in(bounds)])
 
-        return top_bins_at_price(self._timed_bins, mixing_price(sample, cut, most_padding=_MOST_PADDING_IN_GROUPS))
+        return top_bins_at_price(self._timed_bins, mixing_price(sample, cut, most_padding=_LITTLE_PADDING))
 
     def _cuts_that_mix_for_free(self) -> Iterator[DrawWindows]:
         """Cuts that mix by using the room that batches have below their row's cost, from the cheapest up."""
