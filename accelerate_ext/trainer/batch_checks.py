@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from accelerate_ext.trainer.losses import bare_model
-from accelerate_ext.trainer.measuring import flattens, input_sizes, takes_only_tokens
+from accelerate_ext.trainer.measuring import flattens, input_sizes, media_in
 from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.budget_check import PACKED_BUT_PADDED, check_size
 from rankwise.loading.loader import Loader
@@ -48,7 +48,8 @@ class BatchChecks:
         examples = len(step.indices)
         if options.packed and examples > 1 and len(batch.get("input_ids", ())) >= examples:
             raise ValueError(PACKED_BUT_PADDED)
-        scale = 1.0 if takes_only_tokens(batch) else self._trainer.bucket_loaders.inputs_per_length
+        loaders = self._trainer.bucket_loaders
+        scale = loaders.inputs_per_length if media_in(batch) or loaders.has_modalities else 1.0
         if scale is not None:
             check_size(sum(sizes) / scale, examples, options)
         self._trainer.bucket_count.refuse_unknown(batch, step)

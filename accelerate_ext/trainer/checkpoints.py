@@ -3,7 +3,7 @@
 import base64
 import io
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,15 @@ _DATASET_STATES = "dataset_states"
 
 
 @dataclass(frozen=True)
+class Choices:
+    """What the trainer chose for its loader by itself, and a resume must keep."""
+
+    quadratic_length: float | None = None
+    steps_count_attention: bool = False  # in version 0.2, an example counted n + n*n/q toward its step
+    is_sized_by_budget: bool = False  # version 0.1 made its steps of full batches, and did not save their size
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """What a run saves. The default is a new run's."""
 
@@ -25,17 +34,17 @@ class Checkpoint:
     global_step: int = 0  # the optimizer steps up to the position, which the Trainer's own count may not have reached
     is_scheduler_behind: bool = False  # whether it was saved between the optimizer's step and the scheduler's
     evaluated_at: int | None = None  # the step of the latest evaluation, where that is known
-    choices: dict[str, Any] = field(default_factory=dict)  # the loader's options that the trainer chose by itself
+    choices: Choices | None = None
     schedules: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         """As plain data. A dataset's own state may hold tensors, tuples and number keys, which JSON would not keep."""
-        if self.position is None or _DATASET_STATES not in self.position:
-            return vars(self)
-        file = io.BytesIO()
-        torch.save(self.position[_DATASET_STATES], file)
-        position = {**self.position, _DATASET_STATES: base64.b64encode(file.getvalue()).decode()}
-        return vars(replace(self, position=position))
+        saved = {**vars(self), "choices": vars(self.choices or Choices())}
+        if self.position is not None and _DATASET_STATES in self.position:
+            file = io.BytesIO()
+            torch.save(self.position[_DATASET_STATES], file)
+            saved["position"] = {**self.position, _DATASET_STATES: base64.b64encode(file.getvalue()).decode()}
+        return saved
 
 
 def _from_json(saved: dict[str, Any]) -> Checkpoint:
@@ -44,7 +53,8 @@ def _from_json(saved: dict[str, Any]) -> Checkpoint:
         file = io.BytesIO(base64.b64decode(position[_DATASET_STATES]))
         with safe_globals():
             position[_DATASET_STATES] = torch.load(file, weights_only=True)
-    return Checkpoint(**saved)
+    choices = Choices(**{"steps_count_attention": True, **saved["choices"]})  # version 0.2 has no such entry
+    return Checkpoint(**{**saved, "choices": choices})
 
 
 def read_checkpoint(folder: str | None, *, ignore_data_skip: bool) -> Checkpoint:
@@ -57,7 +67,7 @@ def read_checkpoint(folder: str | None, *, ignore_data_skip: bool) -> Checkpoint
         return _from_json(entries[KEY]["attributes"]["saved"])
     if FIRST_KEY in entries:
         position = entries[FIRST_KEY]["attributes"]
-        return Checkpoint(position, global_step=state["global_step"], choices={"quadratic_length": None})
+        return Checkpoint(position, global_step=state["global_step"], choices=Choices(is_sized_by_budget=True))
     if not ignore_data_skip:
         raise ValueError(
             f"{folder} holds no position in the data, so resuming would lose and repeat examples. Set "

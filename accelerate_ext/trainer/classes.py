@@ -11,6 +11,7 @@ import torch
 from transformers import Trainer
 
 from accelerate_ext.trainer import internals
+from accelerate_ext.trainer.arguments import BucketingArguments, join_options, to_save
 from accelerate_ext.trainer.callback import RankwiseCallback
 from accelerate_ext.trainer.evaluation import BucketedEvaluation, knows_its_figures
 from accelerate_ext.trainer.loaders import Loaders, to_device
@@ -25,57 +26,61 @@ from rankwise.training.counts import Count
 
 
 class BucketedTrainer(internals.PrivateOverrides):
-    """A trainer whose batches fill `max_tokens`, with each example once an epoch, exact gradients and exact resume.
+    """A trainer with the stock one's steps, in batches of like length, with each example once an epoch.
 
-    It takes all arguments of the class that it was made from, and the keywords below. Every rank must call `train`,
-    `evaluate` and `predict`.
+    It takes all arguments of the class that it was made from, and the keywords below, none of which is needed. Every
+    rank must call `train`, `evaluate` and `predict`.
 
     Args:
-        max_tokens: The budget of one batch, padding counted. It replaces `per_device_train_batch_size`.
-        step_tokens: The budget of one optimizer step over all ranks. It replaces `gradient_accumulation_steps`.
+        max_tokens: The most padded tokens in one batch. It only limits memory: a step that does not fit is cut into
+            more batches. With it, `evaluate` and `predict` also make their batches by length.
+        step_tokens: The real tokens of one optimizer step over all ranks. It replaces `per_device_train_batch_size`
+            and `gradient_accumulation_steps`.
         lengths: An array, a column's name, or a function of an example. By default each example is measured as the
             trainer's collator makes it.
         count: What the loss is a mean over, as for `TokenMeanLoss`. "auto" is the labels where those are token ids
             or classes, and else the examples.
-        bucketing: Further options of `BucketLoader`, or for a stream of `StreamBucketLoader`. Its `oversize` may also
-            be "split" or "truncate".
+        bucketing: `BucketingArguments`, or a dict of options of `BucketLoader`, or for a stream of
+            `StreamBucketLoader`. Its `oversize` may also be "split" or "truncate", and its `groups` a column's name.
 
     Example:
-        >>> BucketTrainer(model, arguments, train_dataset=dataset, max_tokens=8192).train()
+        >>> BucketTrainer(model, arguments, train_dataset=dataset).train()
     """
 
     def __init__(
         self,
         *args: Any,
-        max_tokens: float | Sequence[float],
+        max_tokens: float | Sequence[float] | None = None,
         step_tokens: float | Sequence[float] | None = None,
         lengths: Lengths | None = None,
         count: Count | Literal["auto"] = "auto",
-        bucketing: Mapping[str, Any] | None = None,
+        bucketing: BucketingArguments | Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        options = dict(bucketing or {})
-        for name, value in {"max_tokens": max_tokens, "step_tokens": step_tokens}.items():
-            if value is not None and name in options:
-                raise ValueError(f"{name} is given both as a keyword and in bucketing. Leave one of them out.")
-            options.setdefault(name, value)
+        given = (*args, *kwargs.values())
+        sizes = {"max_tokens": max_tokens, "step_tokens": step_tokens, "lengths": lengths}
+        keywords = {name: value for name, value in sizes.items() if value is not None}
+        if count != "auto":
+            keywords["count"] = count
+        options = join_options(keywords, bucketing, *(one for one in given if isinstance(one, BucketingArguments)))
+        self.bucket_options = to_save(options)
         self.bucket_run: TrainingRun | None = None  # the call of `train` in progress
         self.bucket_callback: RankwiseCallback | None = None  # which follows that run
-        self.bucket_count = TrainerCount(self, count)
-        self.bucket_loaders = Loaders(self, lengths, options)
+        self.bucket_count = TrainerCount(self, options.pop("count", "auto"))
+        self.bucket_loaders = Loaders(self, options.pop("lengths", None), options)
         super().__init__(*args, **kwargs)
         internals.check_private_names(self)
         refuse_settings(self)
         replace_stock_bar(self)
         # A trainer that tokenizes, filters or shuffles its dataset makes a new one.
-        self.bucket_loaders.is_given_dataset = any(self.train_dataset is given for given in (*args, *kwargs.values()))
+        self.bucket_loaders.is_given_dataset = any(self.train_dataset is one for one in given)
 
     def get_train_dataloader(self) -> Loader[Any]:
         """The loader that is being trained on, or outside `train` a new one like it."""
         if self.bucket_run is not None:
             return self.bucket_run.loader
-        loader = self.bucket_loaders.for_training()
-        loader.accumulation = self.args.gradient_accumulation_steps
+        loader = self.bucket_loaders.for_training().loader
+        loader.sizing.set_accumulation(self.args.gradient_accumulation_steps)
         loader.loop.to_device = partial(to_device, self)  # type: ignore[attr-defined]
         return loader
 
@@ -107,6 +112,16 @@ class BucketedTrainer(internals.PrivateOverrides):
         if self.bucket_run is not None:
             self.bucket_run.figures.correct(logs, is_due=self.control.should_log)
         super().log(logs, *args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """Saves the training arguments as the user gave them, with our options as their attribute `bucketing`."""
+        run = self.bucket_run
+        accumulation = self.args.gradient_accumulation_steps if run is None else run.users_accumulation
+        with (
+            overridden(self.args, "bucketing", self.bucket_options),
+            overridden(self.args, "gradient_accumulation_steps", accumulation),
+        ):
+            super().save_model(*args, **kwargs)
 
     def save_state(self) -> None:
         """Saves the Trainer's state with the present position."""
@@ -176,10 +191,9 @@ class _JustAboveTrainer(Trainer):
 
 @cache
 def bucketed(trainer_class: type[Any]) -> type[Any]:
-    """A subclass of a `transformers.Trainer` class whose batches fill a budget. It uses no communication.
+    """A subclass of a `transformers.Trainer` class that takes the same steps, in batches of like length.
 
-    The subclass takes `max_tokens`, and optionally `step_tokens`, `lengths`, `count` and `bucketing`.
-    `help(BucketTrainer)` describes them.
+    The subclass needs no further argument. `help(BucketTrainer)` describes those that it takes. No communication.
 
     Args:
         trainer_class: `Trainer` or a subclass, such as TRL's `SFTTrainer`.
@@ -188,7 +202,7 @@ def bucketed(trainer_class: type[Any]) -> type[Any]:
         TypeError: If the class builds its batches in a way of its own, as `GRPOTrainer` does.
 
     Example:
-        >>> trainer = bucketed(SFTTrainer)(model, train_dataset=dataset, max_tokens=8192)
+        >>> trainer = bucketed(SFTTrainer)(model, arguments, train_dataset=dataset)
     """
     if isinstance(trainer_class, type) and issubclass(trainer_class, BucketedTrainer):
         return trainer_class

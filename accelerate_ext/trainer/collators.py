@@ -8,6 +8,7 @@ from typing import Any
 from transformers import DataCollatorWithFlattening
 
 from accelerate_ext.trainer import internals
+from accelerate_ext.trainer.embeddings import is_embedding_trainer
 from accelerate_ext.trainer.losses import bare_model
 from accelerate_ext.trainer.measuring import Collator
 from rankwise.loading.pack_collator import PackCollator
@@ -38,8 +39,7 @@ class TrainerCollator:
 
 def removes_columns(trainer: Any) -> bool:
     """The trainers of sentence-transformers take every column for an input, whatever their arguments say."""
-    is_embedding_trainer = any(map(internals.is_from_sentence_transformers, type(trainer).__mro__))
-    return trainer.args.remove_unused_columns and not is_embedding_trainer
+    return trainer.args.remove_unused_columns and not is_embedding_trainer(trainer)
 
 
 def collator_for(trainer: Any, collator: Collator, *, generates: bool) -> TrainerCollator:

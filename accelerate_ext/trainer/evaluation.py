@@ -18,13 +18,13 @@ from accelerate_ext.trainer.overriding import overridden, uneven_batch
 from accelerate_ext.trainer.trl_figures import TrlFigures
 from accelerate_ext.trainer.trl_trainers import is_from_trl
 from rankwise.distributed.collectives import gather_objects
+from rankwise.hooks.metrics import MetricRollback
 from rankwise.loading.fields import IGNORED_LABEL
 from rankwise.loading.loader import Loader
 from rankwise.loading.loader_collator import marks_borders
 from rankwise.loading.pad_collator import PadCollator
 from rankwise.progress import print_once
 from rankwise.state.position import Position, StepInfo
-from rankwise.training.metrics import MetricRollback
 from rankwise.training.predictions import Results, map_tensors, split_by_example
 
 _MAKERS_OF_FIGURES = {"compute_loss", "prediction_step"}
@@ -43,7 +43,8 @@ def knows_its_figures(trainer: Any) -> bool:
     # A loss that transformers did not write could be a mean over anything.
     model_class = next(parent for parent in type(bare_model(trainer)).__mro__ if "forward" in vars(parent))
     has_stock_loss = model_class.__module__.startswith("transformers.") and trainer.compute_loss_func is None
-    has_known_loss = trainer.bucket_count.given is not None and (has_stock_loss or trainer.bucket_count.given != "auto")
+    count = trainer.bucket_count.given
+    has_known_loss = has_stock_loss if count == "auto" else count is not None and not isinstance(count, Mapping)
     return has_known_steps and has_known_loss and not shows_batches and not internals.has_own_eval_sampler(trainer)
 
 
@@ -132,7 +133,7 @@ class BucketedEvaluation:
         count = self._trainer.bucket_count
         counter = count.counter(batch)
         terms = len(step.indices) if counter.count is None else counter.prepare(batch, step)()
-        self._losses.add(count.as_mean(loss.detach().mean(), step), 0 if step.filler else terms)
+        self._losses.add([(count.as_mean(loss.detach().mean(), step), 0 if step.filler else terms)])
         self._has_loss = True
 
     def _add_outputs(self, outputs: dict[str, Any], batch: Any, step: StepInfo) -> None:
@@ -152,7 +153,7 @@ class BucketedEvaluation:
         metrics = denumpify_detensorize(metrics)
         metrics = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": metrics[name] for name in metrics}
         if self._has_loss:
-            summed, count = self._losses.take()
+            ((summed, count),) = self._losses.take().tolist()
             metrics[f"{prefix}_loss"] = summed / count if count else float("nan")
         copies = trainer.accelerator.num_processes // self._loader.membership.ranks()[0]
         examples = sum(gather_objects(self._own_examples)) // copies

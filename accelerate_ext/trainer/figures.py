@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
-from accelerate_ext.trainer.losses import on_device
+from accelerate_ext.trainer.losses import Mean
 from accelerate_ext.trainer.trl_figures import TrlFigures
 from rankwise.distributed.collectives import gather_objects
+from rankwise.planning.arrays import Floats
 from rankwise.progress.throughput import Throughput
 from rankwise.state.position import StepInfo
+from rankwise.training.background import on_device
 from rankwise.training.counts import Number
 
 
@@ -19,21 +22,28 @@ class LossSum:
         self._skips_nan = skips_nan
         self._sums: torch.Tensor | None = None
 
-    def add(self, loss: torch.Tensor, terms: Number) -> None:
-        """Takes one batch's mean loss and its count."""
-        dtype = torch.float64 if loss.device.type == "cpu" else torch.float32
-        loss = loss.reshape(()).to(dtype)
-        count = on_device(terms, loss.device).to(dtype)
-        counts = (count > 0) & (loss.isfinite() | (not self._skips_nan))
-        sums = torch.where(counts, torch.stack([loss * count, count]), 0)
+    def add(self, parts: list[Mean]) -> None:
+        """Takes one batch's mean and count for each part of the loss."""
+        sums = torch.stack([self._weighted(loss, terms) for loss, terms in parts])
         self._sums = sums if self._sums is None else self._sums + sums
 
-    def take(self) -> tuple[float, float]:
-        """All ranks' summed loss and count since the last call. Every rank must call."""
-        own = [0.0, 0.0] if self._sums is None else self._sums.tolist()
+    def take(self) -> Floats:
+        """All ranks' summed loss and count since the last call, in a row for each part. Every rank must call."""
+        own = [[0.0, 0.0]] if self._sums is None else self._sums.tolist()
         self._sums = None
-        summed, count = map(sum, zip(*gather_objects(own), strict=True))
-        return summed, count
+        return sum(map(np.array, gather_objects(own)), start=np.zeros((1, 2)))
+
+    def _weighted(self, loss: torch.Tensor, terms: Number) -> torch.Tensor:
+        dtype = torch.float64 if loss.device.type == "cpu" else torch.float32
+        loss = loss.reshape(()).to(dtype)
+        count = on_device(terms, loss.device, dtype)
+        counts = (count > 0) & (loss.isfinite() | (not self._skips_nan))
+        return torch.where(counts, torch.stack([loss * count, count]), 0)
+
+
+def mean_of(sums: Floats) -> float:
+    """The loss that these results of `LossSum.take` stand for. A part that has counted nothing adds nothing."""
+    return sum((summed / count for summed, count in sums.tolist() if count), start=0.0)
 
 
 class Figures:
@@ -44,9 +54,9 @@ class Figures:
         self.unit = "tokens"
         self.copies = 1  # the ranks that read each batch
         self._losses = LossSum(skips_nan=args.logging_nan_inf_filter)
-        self._open_losses: list[tuple[torch.Tensor, Number]] = []  # of the optimizer step in progress
+        self._open_losses: list[list[Mean]] = []  # of the optimizer step in progress
         self._throughput = Throughput()
-        self._summed_loss = self._count = 0.0
+        self._reported = np.zeros((1, 2))  # the sums of all that has been logged
         self._own_examples = 0
         self._trained_length = 0.0
         self._run_length = 0.0  # the part of that which this call of `train` has trained
@@ -56,14 +66,14 @@ class Figures:
         self._throughput.start()
         self._open_losses = []
 
-    def add_loss(self, loss: torch.Tensor, terms: Number) -> None:
-        """Takes one batch's mean loss and its count."""
-        self._open_losses.append((loss, terms))
+    def add_loss(self, parts: list[Mean]) -> None:
+        """Takes one batch's mean and count for each part of the loss."""
+        self._open_losses.append(parts)
 
     def end_step(self, steps: list[StepInfo]) -> None:
         """Counts the batches of an optimizer step."""
-        for loss, terms in self._open_losses:
-            self._losses.add(loss, terms)
+        for parts in self._open_losses:
+            self._losses.add(parts)
         for step in steps:
             self._throughput.add(step)
             self._own_examples += 0 if step.filler else len(step.indices)
@@ -85,11 +95,10 @@ class Figures:
 
     def mean_loss(self) -> float:
         """The mean over everything that has been reported."""
-        return self._summed_loss / self._count if self._count else 0.0
+        return mean_of(self._reported)
 
     def _collect(self) -> float:
         self.of_trl.correct()
-        summed, count = self._losses.take()
-        self._summed_loss += summed
-        self._count += count
-        return summed / count if count else 0.0
+        sums = self._losses.take()
+        self._reported = self._reported + sums
+        return mean_of(sums)

@@ -91,9 +91,12 @@ class PrivateOverrides(_Parent):
         super()._track_num_input_tokens(inputs)
 
 
-def is_from_sentence_transformers(trainer_class: type) -> bool:
-    """Its trainers build their own loaders, but from plain random batches unless they are told otherwise."""
-    return trainer_class.__module__.startswith("sentence_transformers.")
+def own_train_sampler(trainer: Any) -> Any:
+    """The sampler of a subclass that has its own, or else None."""
+    method = trainer._get_train_sampler
+    if getattr(method, "__func__", None) is Trainer._get_train_sampler:
+        return None
+    return method(trainer.train_dataset)
 
 
 def has_own_eval_sampler(trainer: Any) -> bool:

@@ -1,6 +1,7 @@
 """Decides where the lengths of a trainer's datasets come from: the user's `lengths`, or measuring."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,18 +11,21 @@ import torch
 
 from accelerate_ext.trainer import internals, measuring
 from accelerate_ext.trainer.collators import TrainerCollator, collator_for, removes_columns
+from accelerate_ext.trainer.embeddings import as_one_dataset
 from accelerate_ext.trainer.losses import bare_model
 from accelerate_ext.trainer.measuring import CollatedLength, ColumnLength, Lengths, UnknownInputError
 from rankwise.planning import as_lengths
-from rankwise.planning.arrays import Floats
+from rankwise.planning.arrays import Floats, Ints
 from rankwise.progress import print_once
 from rankwise.sources.mix import Mix
 from rankwise.sources.pieces import Pieces
 from rankwise.sources.workers import Examples
+from rankwise.takeover.randomness import fixed_randomness
 
 Cut = tuple[Literal["all", "first"], int]  # what to keep of a long document, and the length of the longest piece
 
 _SAMPLE = 32  # examples on which the user's lengths are compared with the collator's
+_MEDIA_ARGUMENTS = ("pixel_values", "image", "video", "audio", "input_features", "input_values")
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class MeasuredDataset:
     inputs_per_length: float | None  # the tokens or frames for each unit of the lengths, where that is known
     sequences_per_example: int  # of tokens, as two for a pair; 0 unless the lengths count tokens
     has_class_labels: bool
+    modalities: Ints | None = None  # a label for each example, if some lack a kind of input that others have
 
 
 class DatasetLengths:
@@ -48,9 +53,9 @@ class DatasetLengths:
 
     def of_training(self, collator: TrainerCollator, *, is_given_dataset: bool, cut: Cut | None) -> MeasuredDataset:
         """The training dataset with its lengths."""
-        dataset = self._trainer.train_dataset
 
         def find() -> MeasuredDataset:
+            dataset = as_one_dataset(self._trainer.train_dataset)
             if not self._is_array:
                 return self._measured(dataset, collator, self._by_row(dataset), cut)
             given = as_lengths(self._given)
@@ -61,7 +66,7 @@ class DatasetLengths:
             )
             return self._measured(dataset, collator, None, cut)
 
-        return self._remembered("training", dataset, find)
+        return self._remembered("training", self._trainer.train_dataset, find)
 
     def of_evaluation(
         self, dataset: Any, collator: TrainerCollator, *, is_given_dataset: bool, cut: Cut | None
@@ -89,6 +94,11 @@ class DatasetLengths:
         own = self._trainer.eval_dataset
         is_own = any(dataset is one for one in (own.values() if isinstance(own, Mapping) else [own]))
         return self._remembered((id(dataset), cut), dataset, find) if is_own else find()
+
+    def model_takes_media(self) -> bool:
+        """Whether the model takes images or sounds beside its tokens."""
+        names = inspect.signature(bare_model(self._trainer).forward).parameters
+        return "input_ids" in names and any(word in name for name in names for word in _MEDIA_ARGUMENTS)
 
     def can_measure_streams(self) -> bool:
         """Whether a stream's examples can be measured in the unit of the budget."""
@@ -147,18 +157,28 @@ class DatasetLengths:
             dataset, given = self._in_pieces(dataset, cut), None
         length = self._collated_length(collator)
         readable = self._to_measure(dataset)
-        lengths = measuring.measure(readable, length) if given is None else given
-        with measuring.fixed_randomness():
+        lengths, kinds = measuring.measure(readable, length) if given is None else (given, None)
+        with fixed_randomness():
             (first,) = measuring.read_rows(readable, [0])
             batch = collator(Examples([copy.deepcopy(first)]))
         if not measuring.input_sizes(batch) or len(lengths) != len(dataset):  # the loader reports the second
             return MeasuredDataset(dataset, lengths, first, None, 0, has_class_labels=False)
-        scale = 1.0 if given is None else _inputs_per_length(readable, given, length)
-        counts_tokens = "input_ids" in batch and measuring.takes_only_tokens(batch)
+        if given is not None and given.ndim > 1:
+            kinds = np.unique(given == 0, axis=0, return_inverse=True)[1].ravel()
+        elif given is not None and "input_ids" in batch and (measuring.media_in(batch) or self.model_takes_media()):
+            _, kinds = measuring.measure(readable, length)  # a sample could miss the few examples that differ
+        modalities = kinds if kinds is not None and kinds.any() else None
+        counts_tokens = "input_ids" in batch and not measuring.media_in(batch) and modalities is None
+        if given is None:
+            scale: float | None = 1.0
+        elif "input_ids" in batch and not counts_tokens:
+            scale = None  # the user's lengths may count an image as any number of tokens
+        else:
+            scale = _inputs_per_length(readable, given, length)
         is_in_tokens = counts_tokens and scale is not None and 0.5 < scale < 2
         has_class_labels = isinstance(batch.get("labels"), torch.Tensor) and not batch["labels"].is_floating_point()
         sequences = batch["input_ids"].shape[:-1].numel() if is_in_tokens else 0
-        return MeasuredDataset(dataset, lengths, first, scale, sequences, has_class_labels)
+        return MeasuredDataset(dataset, lengths, first, scale, sequences, has_class_labels, modalities)
 
     def _in_pieces(self, dataset: Any, cut: Cut) -> Pieces:
         keep, max_length = cut

@@ -5,29 +5,29 @@ Each batch is shown to the trainer as an optimizer step of its own on one rank, 
 is applied in `accelerator.backward`, which no `compute_loss` can go around.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from transformers.trainer_utils import unwrap_peft_model
 
 from accelerate_ext.trainer import trl_trainers
+from accelerate_ext.trainer.overriding import overridden
 from rankwise.loading.loader import Loader
 from rankwise.state.position import StepInfo
+from rankwise.training.background import on_device
 from rankwise.training.counts import Count, Counter, Number, shifts_labels
+from rankwise.training.parts import parts_of, sum_of_parts
 from rankwise.training.weights import LossWeights
+
+Mean = tuple[torch.Tensor, Number]  # a loss, or one part of it, and the count that it is a mean over
 
 
 def bare_model(trainer: Any) -> Any:
     """The trainer's model without the wrappers of DDP, torch.compile and PEFT."""
     return unwrap_peft_model(trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False))
-
-
-def on_device(terms: Number, device: torch.device) -> torch.Tensor:
-    """A count as a tensor on the device. It is filled in there, as a copy from the host would wait for the device."""
-    if isinstance(terms, torch.Tensor) and not terms.is_cpu:
-        return terms.to(device)
-    return torch.full((), terms.item() if isinstance(terms, torch.Tensor) else terms, device=device)
 
 
 class TrainerCount:
@@ -61,7 +61,7 @@ class TrainerCount:
         counter = self.counter(batch)
         if counter.count is None:
             counter.count = "labels" if _has_class_labels(batch) else "examples"
-        terms = on_device(counter.prepare(batch, step)(), self._trainer.args.device)
+        terms = on_device(counter.prepare(batch, step)(), self._trainer.args.device, torch.float32)
         return torch.where(terms > 0, terms, 1)  # a sum of no terms is then 0, and not NaN
 
     def as_mean(self, loss: torch.Tensor, step: StepInfo) -> torch.Tensor:
@@ -129,52 +129,80 @@ def _has_class_labels(batch: Any) -> bool:
 class TrainerLoss:
     """Weights the losses of one call of `train`."""
 
-    def __init__(self, count: TrainerCount, report: Callable[[torch.Tensor, Number], None]) -> None:
+    def __init__(self, trainer: Any, report: Callable[[list[Mean]], None]) -> None:
         self.is_in_stock_step = False  # whether the Trainer's own `training_step` has the batch in hand
-        self._count = count
+        self._trainer = trainer
+        self._count: TrainerCount = trainer.bucket_count
         self._report = report
+        self._users_accumulation = trainer.args.gradient_accumulation_steps
+        self._has_token_part = self._count.given == "auto" and trl_trainers.loss_count(trainer) is not None
         self._weights: LossWeights | None = None
-        self._in_hand: tuple[StepInfo, Number, int] | None = None
-        self._backward_passes = 0
+        self._in_hand: _InHand | None = None
 
-    def begin_batch(self, batch: Any, loader: Loader[Any], step: StepInfo, *, accumulation: int) -> None:
-        """Counts a batch, before `compute_loss` can take its labels out."""
+    @contextmanager
+    def weighing(self, batch: Any, loader: Loader[Any], step: StepInfo) -> Iterator[None]:
+        """Goes around a batch's `training_step`. It raises if the loss has gone around the weights."""
         self._count.refuse_unknown(batch, step)
         if self._weights is None:
             self._weights = LossWeights(None)
             self._weights.counter = self._count.counter(batch)
+        counter, accumulation = self._weights.counter, self._trainer.args.gradient_accumulation_steps
         # The Trainer reports the loss itself, so the weights need not know where a step ends.
         self._weights.begin_batch(batch, [(loader, step)], accumulation=accumulation, ends_step=False)
-        terms = 0 if step.filler else self._weights.counter.prepare(batch, step)()
-        self._in_hand = step, terms, accumulation
-        self._backward_passes = 0
+        # It is counted now, before `compute_loss` can take its labels out.
+        counts = [0.0] * len(counter.parts) if step.filler else counter.prepare_parts(batch, len(step.indices))()
+        replicas = loader.membership.ranks()[0]
+        if (size := loader.sizing.in_use(replicas)) is not None:
+            accumulation = size.accumulation * size.replicas / replicas  # cutting a step does not change its size
         self.is_in_stock_step = False
-
-    def backward(self, stock_backward: Callable[..., None], loss: torch.Tensor, **options: Any) -> None:
-        """Takes the place of `accelerator.backward`."""
-        assert self._in_hand is not None
-        assert self._weights is not None
-        step, terms, accumulation = self._in_hand
-        if accumulation > 1 and not self.is_in_stock_step:
-            raise RuntimeError(
-                "This trainer's training_step does not go through the Trainer's own, so it cannot be told whether its "
-                "loss is divided by the accumulation, and gradients could be wrong. Override compute_loss instead."
-            )
-        # A node of its own, so that other uses of `loss` keep their gradient.
-        weighted = self._count.as_mean(loss, step).view_as(loss)
-        if not self._backward_passes:
-            self._report(weighted.detach(), terms)
-        self._backward_passes += 1
-        if self._count.given is None:
-            weighted = weighted / accumulation  # as the Trainer would have
-        self._weights.weigh(weighted)
-        stock_backward(weighted, **options)
-
-    def end_batch(self) -> None:
-        """Raises if the batch's loss has gone around the weights."""
-        self._in_hand = None
-        if not self._backward_passes:
+        self._trainer.current_gradient_accumulation_steps = 1  # so that the loss stays this batch's own mean
+        with (
+            overridden(self._trainer.args, "gradient_accumulation_steps", 1),  # by which a user's own step may divide
+            trl_trainers.token_means(self._trainer) if self._has_token_part else nullcontext([]) as token_means,
+        ):
+            in_hand = self._in_hand = _InHand(step, counts, accumulation, token_means)
+            try:
+                yield
+            finally:
+                self._in_hand = None
+        if not in_hand.backward_passes:
             raise RuntimeError(
                 "This trainer's training_step did not call self.accelerator.backward, so its loss was not weighted, "
                 "which would favor long examples. Call that in place of loss.backward(), or override compute_loss."
             )
+
+    def backward(self, stock_backward: Callable[..., None], loss: torch.Tensor, **options: Any) -> None:
+        """Takes the place of `accelerator.backward`."""
+        batch, weights = self._in_hand, self._weights
+        assert batch is not None
+        assert weights is not None
+        if self._users_accumulation > 1 and not self.is_in_stock_step:
+            raise RuntimeError(
+                "This trainer's training_step does not go through the Trainer's own, so it cannot be told whether its "
+                "loss is divided by the accumulation, and gradients could be wrong. Override compute_loss instead."
+            )
+        if self._has_token_part:
+            over_tokens = torch.stack(batch.token_means).sum()
+            loss = sum_of_parts(tokens=over_tokens, pairs=loss - over_tokens)
+        # A node of its own, so that other uses of `loss` keep their gradient.
+        weighted = self._count.as_mean(loss, batch.step).view_as(loss)
+        if not batch.backward_passes:
+            has_parts = isinstance(weights.counter.count, Mapping)
+            means = parts_of(weighted, weights.counter.parts).values() if has_parts else [weighted]
+            self._report([(mean.detach(), count) for mean, count in zip(means, batch.counts, strict=True)])
+        batch.backward_passes += 1
+        if self._count.given is None:
+            weighted = weighted / batch.accumulation  # as the Trainer would have
+        weights.weigh(weighted)
+        stock_backward(weighted, **options)
+
+
+@dataclass
+class _InHand:
+    """The batch that is being trained."""
+
+    step: StepInfo
+    counts: list[Number]  # for each part of its loss
+    accumulation: float  # that of the run's first batches, shared among the present ranks
+    token_means: list[torch.Tensor]  # the terms of a preference loss that are means over tokens
+    backward_passes: int = 0

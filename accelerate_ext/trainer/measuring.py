@@ -1,9 +1,9 @@
 """Measures a trainer's examples as its collator makes them, which is after any tokenizing, truncating and pairing."""
 
-import random
+import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,11 @@ import torch
 from numpy.typing import ArrayLike
 
 from rankwise.planning import as_lengths
-from rankwise.planning.arrays import Floats
+from rankwise.planning.arrays import Floats, Ints
 from rankwise.sources.mix import Mix
 from rankwise.sources.pieces import Pieces
 from rankwise.sources.workers import Examples, read_examples
-from rankwise.state.randomness import random_state, set_random_state
+from rankwise.takeover.randomness import fixed_randomness
 
 Lengths = ArrayLike | str | Callable[[Any], Any]
 Collator = Callable[[list[Any]], Any]
@@ -51,10 +51,15 @@ def input_sizes(batch: Any) -> list[int]:
     return ids
 
 
-def takes_only_tokens(batch: Mapping[str, Any]) -> bool:
-    """Whether a batch has no sounds, images or vectors beside its tokens."""
-    inputs = [value for key, value in batch.items() if isinstance(value, torch.Tensor) and "label" not in key]
-    return not any(value.ndim > 1 and value.is_floating_point() for value in inputs)
+def media_in(batch: Any) -> frozenset[str]:
+    """The names of a batch's sounds, images and vectors."""
+    fields = batch.items() if isinstance(batch, Mapping) else []
+    inputs = {key: value for key, value in fields if isinstance(value, torch.Tensor) and "label" not in key}
+    return frozenset(
+        key
+        for key, value in inputs.items()
+        if value.ndim > 1 and value.numel() and (value.is_floating_point() or "pixel_values" in key)
+    )
 
 
 def flattens(collator: Collator, examples: list[Any]) -> bool:
@@ -71,7 +76,14 @@ class CollatedLength:
         self._has_decoder = has_decoder
 
     def __call__(self, example: Any) -> int | tuple[int, int]:
-        batch = self._collator(Examples([example]))
+        return self.of_batch(self.collate(example))
+
+    def collate(self, example: Any) -> Any:
+        """The batch of this example alone."""
+        return self._collator(Examples([copy.copy(example)]))  # TRL's collators rename an example's fields
+
+    def of_batch(self, batch: Any) -> int | tuple[int, int]:
+        """The length of the one example in `batch`."""
         sizes = input_sizes(batch)
         if not sizes:
             found = f"the fields {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
@@ -86,13 +98,24 @@ class CollatedLength:
         return (first, len(others) * max(others)) if others else first
 
 
-def measure(dataset: Any, length: CollatedLength) -> Floats:
-    """The collated length of every example. Where rows are plain lists, one row of each shape stands for all."""
+def measure(dataset: Any, length: CollatedLength) -> tuple[Floats, Ints]:
+    """Every example's collated length, and a number that is the same for examples with the same kinds of media."""
+    kinds: dict[frozenset[str], int] = {}
+    kind_of_example: list[int] = []
+
+    def both_sides(example: Any) -> tuple[int, int]:
+        batch = length.collate(example)
+        kind_of_example.append(kinds.setdefault(media_in(batch), len(kinds)))
+        sides = length.of_batch(batch)
+        return sides if isinstance(sides, tuple) else (sides, 0)
+
     shapes = _row_shapes(dataset)
     if shapes is None:
-        return apply_to_rows(dataset, length, range(len(dataset)))
-    _, firsts, kind_of_row = np.unique(shapes, axis=0, return_index=True, return_inverse=True)
-    return apply_to_rows(dataset, length, firsts.tolist())[kind_of_row.ravel()]
+        measured = stand_ins = np.arange(len(dataset))
+    else:  # the rows are plain lists, so one row of each shape stands for all
+        _, measured, stand_ins = np.unique(shapes, axis=0, return_index=True, return_inverse=True)
+    lengths = apply_to_rows(dataset, both_sides, measured.tolist())[stand_ins.ravel()]
+    return lengths if lengths[:, 1].any() else lengths[:, 0], np.array(kind_of_example)[stand_ins.ravel()]
 
 
 def apply_to_rows(dataset: Any, length: Callable[[Any], Any], indices: Sequence[int]) -> Floats:
@@ -135,6 +158,16 @@ def column_lengths(dataset: Any, name: str) -> Floats:
     return apply_to_rows(dataset, ColumnLength(name), range(len(dataset)))
 
 
+def column_values(dataset: Any, name: str) -> list[Any]:
+    """The values in one column."""
+    if is_plain_table(dataset) and name in dataset.column_names:
+        return list(dataset.with_format(None)[name])
+    try:
+        return [dataset[index][name] for index in range(len(dataset))]
+    except KeyError:
+        raise ValueError(f"groups={name!r} names no column of the dataset. Name one that it has.") from None
+
+
 class ColumnLength:
     """The number in one example's column, or the length of its sequence."""
 
@@ -160,20 +193,6 @@ def is_table(dataset: Any) -> bool:
 def is_plain_table(dataset: Any) -> bool:
     """Whether this is a `Dataset` whose rows are read as they are stored."""
     return is_table(dataset) and dataset.format["type"] != "custom"
-
-
-@contextmanager
-def fixed_randomness() -> Iterator[None]:
-    """A collator may draw random numbers. Measuring must give every rank the same lengths, and not change the run."""
-    device = torch.device("cpu")
-    before = random_state(device)
-    random.seed(0)
-    np.random.seed(0)
-    torch.default_generator.manual_seed(0)
-    try:
-        yield
-    finally:
-        set_random_state(before, device)
 
 
 def _row_shapes(dataset: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
+from accelerate_ext.trainer.steps import needs_full_batches
 from rankwise.distributed.collectives import gather_objects
 from rankwise.state.position import StepInfo
 
@@ -21,6 +22,7 @@ class MemoryWatch:
         self._is_on = trainer.args.auto_find_batch_size
         self._has_peers = trainer.accelerator.num_processes > 1
         self._is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        self._has_full_batches = needs_full_batches(trainer)
         self._problems: list[str | None] = []
 
     def meet(self) -> None:
@@ -39,6 +41,8 @@ class MemoryWatch:
             return False
         elif in_hand is None:
             problems = ["It was not in a batch, so a smaller max_tokens would not help."]
+        elif self._has_full_batches:
+            problems = ["The loss compares the examples of a batch, so none is cut. Lower the batch size."]
         elif self._has_peers and (self._is_sharded or self.is_reducing):
             problems = ["The other ranks cannot be called back from this step. Resume with a smaller max_tokens."]
         else:

@@ -4,7 +4,10 @@ from typing import Any
 
 from transformers import Trainer
 
-from accelerate_ext.trainer import internals
+from accelerate_ext.trainer import embeddings, internals
+from accelerate_ext.trainer.trl_trainers import is_from_trl
+
+_MAKERS_OF_BATCHES = ("get_train_dataloader", "get_batch_samples")
 
 
 def refuse_class(trainer_class: Any) -> None:
@@ -12,15 +15,13 @@ def refuse_class(trainer_class: Any) -> None:
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
         raise TypeError(
             f"bucketed takes transformers.Trainer or a subclass, not {trainer_class!r:.80}. Give it the class itself, "
-            "as in bucketed(SFTTrainer)(model, max_tokens=8192)."
+            "as in bucketed(SFTTrainer)(model, arguments)."
         )
     for parent in trainer_class.__mro__:
-        own = [
-            name
-            for name in ("get_train_dataloader", "get_batch_samples", internals.TRAIN_SAMPLER)
-            if name in vars(parent)
-        ]
-        if own and parent is not Trainer and not internals.is_from_sentence_transformers(parent):
+        # A user's own sampler is read later. TRL's serve losses that need certain examples side by side.
+        methods = [*_MAKERS_OF_BATCHES, internals.TRAIN_SAMPLER] if is_from_trl(parent) else _MAKERS_OF_BATCHES
+        own = [name for name in methods if name in vars(parent)]
+        if own and parent is not Trainer and not embeddings.is_from_sentence_transformers(parent):
             raise TypeError(
                 f"{trainer_class.__name__} builds its batches in its own way ({parent.__name__}.{own[0]}), as trainers "
                 "do that generate or group their examples. Such batches cannot be sized in advance, and replacing "
@@ -46,25 +47,5 @@ def refuse_settings(trainer: Any) -> None:
             "train_sampling_strategy='sequential' cannot be obeyed, as batches are made by length. Leave it out. "
             "For the same batches in every epoch, give bucketing={'shuffle': False}."
         )
-    if any(map(internals.is_from_sentence_transformers, type(trainer).__mro__)):
-        _refuse_embedding_settings(trainer)
-
-
-def _refuse_embedding_settings(trainer: Any) -> None:
-    sampler = trainer.args.batch_sampler
-    if sampler != "batch_sampler":
-        raise ValueError(
-            f"batch_sampler={sampler!r:.60} chooses each batch's examples, which batches made by length cannot obey. "
-            "Leave it out, or use the trainer without bucketed."
-        )
-    if isinstance(trainer.train_dataset, dict):
-        raise ValueError(
-            "With a dict of training datasets each batch must come from one of them, which batches made by length "
-            "would not. Join them with datasets.concatenate_datasets, or use the trainer without bucketed."
-        )
-    gathers = any(getattr(module, "gather_across_devices", False) for module in trainer.loss.modules())
-    if gathers and trainer.args.world_size > 1:
-        raise ValueError(
-            "gather_across_devices=True needs batches of one size on all ranks, and would hang on batches that fill "
-            "a budget. Leave it out."
-        )
+    if embeddings.is_embedding_trainer(trainer):
+        embeddings.refuse_settings(trainer)

@@ -16,18 +16,20 @@ from accelerate_ext.trainer import internals
 from accelerate_ext.trainer.batch_checks import BatchChecks
 from accelerate_ext.trainer.checkpoints import Checkpoint, read_checkpoint
 from accelerate_ext.trainer.figures import Figures
+from accelerate_ext.trainer.groups import can_skip_modules
 from accelerate_ext.trainer.loaders import to_device
 from accelerate_ext.trainer.losses import TrainerLoss
 from accelerate_ext.trainer.memory import MemoryWatch
 from accelerate_ext.trainer.overriding import overridden, uneven_batch
 from accelerate_ext.trainer.progress import close_bar
 from accelerate_ext.trainer.trl_figures import TrlFigures
+from rankwise.hooks.optimizers import optimizer_steps
 from rankwise.loading.loader import Loader
 from rankwise.planning.arrays import divide_up
 from rankwise.planning.lengths import show
 from rankwise.progress import print_once
 from rankwise.state.position import StepInfo
-from rankwise.training.optimizers import optimizer_steps
+from rankwise.takeover import start_line
 from rankwise.training.schedules import Schedules
 
 
@@ -40,10 +42,10 @@ class TrainingRun:
         self.checkpoint = read_checkpoint(resume_from, ignore_data_skip=args.ignore_data_skip)
         self.evaluated_at = self.checkpoint.evaluated_at
         self.figures = Figures(args, TrlFigures(trainer, "train"))
-        self.loss = TrainerLoss(trainer.bucket_count, self.figures.add_loss)
+        self.loss = TrainerLoss(trainer, self.figures.add_loss)
         self.memory = MemoryWatch(trainer)
         self.step: StepInfo | None = None  # of the batch in hand
-        self._users_accumulation = args.gradient_accumulation_steps
+        self.users_accumulation = args.gradient_accumulation_steps
         self._schedules = Schedules()
         self._pass: Generator[Any, None, None] | None = None
         self._is_pass_due = False
@@ -67,6 +69,8 @@ class TrainingRun:
         with ExitStack() as stack:
             stack.enter_context(overridden(trainer, "bucket_run", self))
             stack.enter_context(overridden(trainer.args, "gradient_accumulation_steps", self.loader.accumulation))
+            if trainer.bucket_loaders.has_modalities and can_skip_modules(trainer):
+                stack.enter_context(overridden(trainer.accelerator.ddp_handler, "find_unused_parameters", True))
             training_step = partial(self.training_step, trainer.training_step)
             stack.enter_context(overridden(trainer, "training_step", training_step))
             backward = partial(self._backward, trainer.accelerator.backward)
@@ -152,18 +156,16 @@ class TrainingRun:
         trainer = self.trainer
         step = self.step = self._waiting.popleft()
         self._is_in_batch = True
-        trainer.current_gradient_accumulation_steps = 1  # so that the loss stays this batch's own mean
-        self.loss.begin_batch(inputs, self.loader, step, accumulation=trainer.args.gradient_accumulation_steps)
-        self.loader.wait_watch.start(step)
         num_items = trainer.bucket_count.num_items(inputs, step)
         with (
+            self.loss.weighing(inputs, self.loader, step),
             uneven_batch(trainer, step, before_gathering=self.memory.meet) as gather,
             self.figures.of_trl.recording(inputs, step, gather),
         ):
+            self.loader.wait_watch.start(step)
             # It is moved only now, so that its counts were read on the host.
             loss = own_step(model, to_device(trainer, inputs), num_items)
         self._is_in_batch = False
-        self.loss.end_batch()
         return loss
 
     def step_in_work(self) -> StepInfo | None:
@@ -209,8 +211,10 @@ class TrainingRun:
         """Goes on from the last optimizer step with half the budget, and with the same steps."""
         options = self.loader.source.options
         assert options is not None
-        budget = (np.asarray(options.max_tokens) / 2).tolist()
-        print_once(f"rankwise: memory ran out, so max_tokens goes from {show(options.max_tokens)} to {show(budget)}.")
+        assert self.step is not None
+        too_much = options.max_tokens or self.step.padded_length / self.loader.membership.ranks()[0]
+        budget = (np.asarray(too_much) / 2).tolist()
+        print_once(f"rankwise: memory ran out, so max_tokens goes from {show(too_much)} to {show(budget)}.")
         position = self.loader.state_dict()
         self._close_loader()
         self._is_in_batch = False
@@ -221,17 +225,20 @@ class TrainingRun:
         self.trainer.callback_handler.train_dataloader = self.loader
 
     def _new_loader(self, position: dict[str, Any] | None, lowered_budget: Any = None) -> Loader[Any]:
-        loader: Loader[Any] = self.trainer.bucket_loaders.for_training(self.checkpoint.choices, lowered_budget)
+        takeover = self.trainer.bucket_loaders.for_training(self.checkpoint.choices, lowered_budget)
+        loader = takeover.loader
         loader.loop = self
         loader.is_trained_on = loader.loop_accumulates = True
-        loader.sizing.set_accumulation(self._users_accumulation)
+        loader.sizing.set_accumulation(self.users_accumulation)
         if lowered_budget is None:
             self._horizon = loader.horizon(processes=self.trainer.accelerator.num_processes)
         if position is not None:
             loader.load_state_dict(position)
         if lowered_budget is None:
             setting = "gradient_accumulation_steps"
-            loader.sizing.check_no_conflict(setting, self._users_accumulation, needed=loader.accumulation)
+            loader.sizing.check_no_conflict(setting, self.users_accumulation, needed=loader.accumulation)
+            if loader.sizing.saved is None and not loader.source.options.is_sized_by_budget:
+                print_once(start_line(takeover))  # a resumed run's steps are the saved ones, as the loader says
         self.figures.unit = loader.source.unit
         self.figures.copies = self.trainer.accelerator.num_processes // loader.membership.ranks()[0]
         return loader

@@ -1,15 +1,21 @@
 """What the losses and the logged figures of TRL's trainers are means over. TRL itself is never imported."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
 
+from accelerate_ext.trainer.overriding import overridden
 from rankwise.loading.fields import IGNORED_LABEL
+from rankwise.training.counts import Count
 
 BatchCount = Callable[[Any], torch.Tensor]
 
 _KNOWN = ("SFTTrainer", "DPOTrainer", "RewardTrainer", "ORPOTrainer", "CPOTrainer")
+_MAKERS_OF_LOSSES = {"compute_loss", "_compute_loss", "get_batch_loss_metrics"}
+_NLL_LOSS = 4  # its place among what `concatenated_forward` returns, in ORPO and CPO
 _SORTING_LOSSES = {"aot", "aot_unpaired"}  # of DPO. They rank the pairs of a batch against each other.
 
 
@@ -24,27 +30,62 @@ def trl_name(trainer: Any) -> str | None:
     return next((name for name in names if name in _KNOWN), None)
 
 
-def loss_count(trainer: Any) -> BatchCount | None:
-    """The count of a preference trainer's loss, where that is a mean over tokens and not over pairs.
+def loss_count(trainer: Any) -> Count:
+    """The count of a preference loss that is a mean over tokens, wholly or in part. For any other it is None.
 
     Raises:
-        ValueError: If the loss adds a mean over tokens to a mean over pairs.
+        ValueError: If the loss has such a part, but that cannot be told apart from the rest.
     """
     name = trl_name(trainer)
-    if name == "DPOTrainer" and set(trainer.loss_types) == {"sft"} and not trainer.use_weighting:
-        return _chosen_answer_tokens
-    has_both_kinds = (
-        name == "ORPOTrainer"
-        or (name == "CPOTrainer" and trainer.cpo_alpha != 0)
-        or (name == "DPOTrainer" and "sft" in trainer.loss_types)
-    )
-    if has_both_kinds:
+    if name == "DPOTrainer" and "sft" in trainer.loss_types:
+        tokens = _chosen_answer_tokens
+    elif name == "ORPOTrainer" or (name == "CPOTrainer" and trainer.cpo_alpha != 0):
+        tokens = _FIGURE_COUNTS[name]["nll_loss"]
+    else:
+        return None
+    subclasses = takewhile(lambda parent: not is_from_trl(parent), type(trainer).__mro__)
+    own_classes = [parent for parent in subclasses if _MAKERS_OF_LOSSES & vars(parent).keys()]
+    if own_classes or getattr(trainer, "use_weighting", False):
+        cause = f"{own_classes[0].__name__} changes it" if own_classes else "use_weighting=True changes it"
         raise ValueError(
-            f"This {name}'s loss adds a mean over tokens to a mean over pairs. In batches of like length the first "
-            "would become a mean over pairs too, so the tokens of short answers would weigh more than they do now. "
-            "Use the trainer without bucketed, or give count='examples' to accept that."
+            f"{name}'s loss holds a mean over tokens, which must be weighted apart from the mean over pairs, but "
+            f"{cause}. In batches of like length the tokens of short answers would weigh more than they do now. Use "
+            "the trainer without bucketed, or give count='examples' to accept that."
         )
-    return None
+    return {"tokens": tokens, "pairs": "examples"}
+
+
+@contextmanager
+def token_means(trainer: Any) -> Iterator[list[torch.Tensor]]:
+    """Collects the terms that a preference trainer adds to its loss and that are means over tokens."""
+    terms: list[torch.Tensor] = []
+    if trl_name(trainer) == "DPOTrainer":
+        kinds = zip(trainer.loss_types, trainer.loss_weights, strict=True)
+        weights = [_NotingWeight(weight, terms) if kind == "sft" else weight for kind, weight in kinds]
+        with overridden(trainer, "loss_weights", weights):
+            yield terms
+        return
+    stock_forward = trainer.concatenated_forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        outputs = stock_forward(*args, **kwargs)
+        terms.append(outputs[_NLL_LOSS] * getattr(trainer, "cpo_alpha", 1))
+        return outputs
+
+    with overridden(trainer, "concatenated_forward", forward):
+        yield terms
+
+
+class _NotingWeight:
+    """One of DPO's `loss_weights`. The term that it multiplies is in no other place where it could be read."""
+
+    def __init__(self, weight: float, products: list[torch.Tensor]) -> None:
+        self._weight = weight
+        self._products = products
+
+    def __rmul__(self, term: torch.Tensor) -> torch.Tensor:
+        self._products.append(term * self._weight)
+        return self._products[-1]
 
 
 def compares_pairs(trainer: Any) -> bool:

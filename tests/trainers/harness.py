@@ -7,6 +7,7 @@ import tempfile
 import numpy as np
 import torch
 import transformers
+from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback, TrainingArguments
 
 from accelerate_ext import BucketTrainer, PadCollator
@@ -77,6 +78,7 @@ def arguments(folder=None, kind=TrainingArguments, **settings):
         "max_grad_norm": 0,
         "learning_rate": 0.1,
         "num_train_epochs": 1,
+        "per_device_train_batch_size": 3,
         "logging_steps": 1,
         "save_strategy": "steps" if "save_steps" in settings else "no",
         "bf16": False,
@@ -107,7 +109,13 @@ class Record(TrainerCallback):
 
 def gradient_of(model):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return flat(torch.zeros_like(one) if one.grad is None else one.grad for one in trained).clone()
+    return joined(torch.zeros_like(one) if one.grad is None else one.grad for one in trained)
+
+
+def joined(tensors):
+    """One vector on the CPU, also of tensors that are sharded over the ranks."""
+    whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+    return flat(tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32)) for tensor in whole).clone()
 
 
 def trainer_for(model, data, args=None, kind=BucketTrainer, **options):
@@ -124,10 +132,11 @@ def train(trainer, resume=None):
     return {
         "steps": record.steps,
         "gradients": record.gradients,
+        "batches": [step.indices for step in record.batches if not step.filler],
         "fillers": sum(step.filler for step in record.batches),
         "losses": [entry["loss"] for entry in logs],
         "rates": [entry["learning_rate"] for entry in logs],
-        "weights": flat(trainer.model.parameters()),
+        "weights": joined(trainer.model.parameters()),
         "output": output,
         "epoch": trainer.state.epoch,
     }
@@ -143,7 +152,7 @@ def all_examples(ranks):
     return sorted(index for step in joined_steps(ranks) for index in step)
 
 
-def check_gradients(ranks, model, example_loss, examples, tolerance):
+def check_gradients(ranks, model, example_loss, examples, tolerance, loss_tolerance=1e-5):
     """Compares a run whose weights stood still with one process that takes one example at a time.
 
     `example_loss(model, index)` gives an example's summed loss, and the number of its terms.
@@ -164,5 +173,5 @@ def check_gradients(ranks, model, example_loss, examples, tolerance):
         errors = (found * divisor - expected).norm(dim=1) / expected.norm(dim=1)
         assert errors.max() < tolerance, errors
         assert 0.5 < divisor / np.mean(counts) < 2, (divisor, counts)  # the gradient has its usual size
-        np.testing.assert_allclose(rank["losses"], np.divide(losses, counts), rtol=1e-5)
-        np.testing.assert_allclose(rank["output"].training_loss, sum(losses) / sum(counts), rtol=1e-5)
+        np.testing.assert_allclose(rank["losses"], np.divide(losses, counts), rtol=loss_tolerance)
+        np.testing.assert_allclose(rank["output"].training_loss, sum(losses) / sum(counts), rtol=loss_tolerance)

@@ -4,10 +4,10 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import cross_entropy
 from transformers import Trainer
 
 from accelerate_ext import PadCollator, bucketed
+from tests.toy import relative_error
 from tests.trainers.harness import (
     SMALL,
     VOCABULARY,
@@ -15,6 +15,7 @@ from tests.trainers.harness import (
     check_gradients,
     classes,
     classifier,
+    gradient_of,
     llama,
     make,
     on_ranks,
@@ -85,14 +86,14 @@ def logged(trainer):
 
 def _all_figures():
     cases = [("SFT", {}), ("DPO", {}), ("DPO", {"loss_type": ["sft"]}), ("Reward", {})]
-    cases += [("CPO", {"cpo_alpha": 0.0, "loss_type": "simpo"})]
+    cases += [("ORPO", {}), ("CPO", {})]
     for name, settings in cases:
         settings = {"eval_strategy": "epoch", "per_device_eval_batch_size": 3, **settings}
         plain = logged(trl_trainer(name, stock, settings | {"per_device_train_batch_size": 4}))
         # Each rank's one batch is the whole data, so its figures are the true means.
         sizes = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), len(SIZES))
         true = logged(trl_trainer(name, stock, settings | sizes))
-        for options in ({"max_tokens": 150},):
+        for options in ({}, {"max_tokens": 150}) if name == "SFT" else [{"max_tokens": 150}]:
             found = logged(trl_trainer(name, bucketed, settings | {"per_device_train_batch_size": 4}, **options))
             for figure, value in true.items():
                 if figure.endswith("num_tokens"):
@@ -110,23 +111,24 @@ def test_trl_logs_true_means_in_training_and_true_or_stock_figures_in_evaluation
 
 
 def _two_kinds_of_mean():
-    for name, settings in [("ORPO", {}), ("CPO", {}), ("DPO", {"loss_type": ["sigmoid", "sft"]})]:
-        with pytest.raises(ValueError, match="mean over tokens to a mean over pairs"):
-            trl_trainer(name, bucketed, settings, max_tokens=150).train()
-    trainer = trl_trainer("DPO", bucketed, {"loss_type": ["sft"], "logging_strategy": "steps"}, max_tokens=220)
+    """The weights stand still, so an epoch's gradients add up to that of one batch of all the data, but for a scale."""
+    cases = [("ORPO", {}), ("CPO", {"cpo_alpha": 0.5}), ("DPO", {"loss_type": ["sft"]})]
+    cases += [("DPO", {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.1]})]
+    for name, settings in cases:
+        whole = trl_trainer(name, stock, settings | {"per_device_train_batch_size": len(SIZES)})
+        whole.compute_loss(whole.model, next(iter(whole.get_train_dataloader()))).backward()
+        found = train(trl_trainer(name, bucketed, settings | {"per_device_train_batch_size": 5}))["gradients"]
+        assert relative_error(torch.stack(found).mean(dim=0), gradient_of(whole.model)) < 1e-3, (name, settings)
 
-    def example_loss(model, index):
-        row = trainer.train_dataset[index]
-        ids, start = torch.tensor(row["prompt_ids"] + row["chosen_ids"]), len(row["prompt_ids"])
-        logits = model(input_ids=ids[None]).logits[0, start - 1 : -1]
-        return cross_entropy(logits, ids[start:], reduction="sum"), len(ids) - start
+    def with_own_loss(kind):
+        return bucketed(type("Own", (kind,), {"compute_loss": print}))
 
-    check_gradients([train(trainer)], trainer.model, example_loss, len(SIZES), 1e-4)
+    with pytest.raises(ValueError, match="mean over tokens"):
+        trl_trainer("ORPO", with_own_loss, {}).train()
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(reason="the divisor is guessed from the first batch")
-def test_a_preference_loss_over_tokens_is_weighted_by_them_or_refused():
+def test_each_part_of_a_preference_loss_is_weighted_by_its_own_count():
     on_ranks(_two_kinds_of_mean, 1)
 
 

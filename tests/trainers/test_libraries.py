@@ -155,12 +155,6 @@ def _embeddings(folder):
     similarity = trainer(data, losses.CosineSimilarityLoss)
     run_and_check(similarity, example_loss, tolerance=1e-3)
     assert similarity.evaluate()["eval_loss"] > 0
-    triplets = datasets.Dataset.from_dict({"anchor": sentences(0), "positive": sentences(1), "negative": sentences(2)})
-
-    ranks = gather_object([train(trainer(triplets, losses.MultipleNegativesRankingLoss))])
-    assert all_examples(ranks) == list(range(EXAMPLES))
-    with pytest.raises(ValueError, match="batch_sampler"):
-        trainer(triplets, losses.MultipleNegativesRankingLoss, batch_sampler="no_duplicates")
 
 
 def _all_libraries(folder):

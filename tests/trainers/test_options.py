@@ -32,7 +32,11 @@ def _in_a_folder(tmp_path, monkeypatch):
 def inputs_of(trainer):
     """Trains, and gives the token ids of each forward pass."""
     seen = []
-    trainer.model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs["input_ids"]), with_kwargs=True)
+
+    def note(module, args, inputs):
+        seen.extend([] if trainer.get_train_dataloader().filler else [inputs["input_ids"]])
+
+    trainer.model.register_forward_pre_hook(note, with_kwargs=True)
     train(trainer)
     return seen
 
@@ -130,6 +134,19 @@ def test_a_training_step_of_ones_own_is_weighted_too():
     assert torch.equal(own["weights"], stock["weights"])
 
 
+@pytest.mark.parametrize("count", ["auto", None])
+def test_max_tokens_changes_no_gradient(count):
+    class Summed(BucketTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss * (1 if count else len(inputs["labels"]))
+
+    def weights(**options):
+        args = arguments(gradient_accumulation_steps=2)
+        return train(trainer_for(classifier(), classes(20), args, kind=Summed, count=count, **options))["weights"]
+
+    torch.testing.assert_close(weights(max_tokens=32), weights(max_tokens=None))
+
+
 def test_a_training_step_of_ones_own_gets_its_batch_as_the_trainer_moves_it():
     class Watched(torch.Tensor):
         def to(self, *_, **options):
@@ -142,15 +159,17 @@ def test_a_training_step_of_ones_own_gets_its_batch_as_the_trainer_moves_it():
 
     moves = []
     args = arguments(accelerator_config={"non_blocking": True})
-    steps = train(trainer_for(classifier(), classes(12), args, kind=OwnStep, data_collator=collator))["steps"]
+    steps = train(trainer_for(classifier(), classes(12), args, kind=OwnStep, data_collator=collator, max_tokens=None))[
+        "steps"
+    ]
     assert moves == [{"non_blocking": True}] * len(steps)
 
 
-def test_counts_reach_the_device_with_no_copy_from_the_host():
+def test_counts_reach_the_device_with_no_blocking_copy():
     class Copies(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
-            from_host = args and torch.is_tensor(args[0]) and args[0].is_cpu
+            from_host = args and torch.is_tensor(args[0]) and args[0].is_cpu and not (kwargs or {}).get("non_blocking")
             assert not (from_host and torch.is_tensor(result) and result.is_meta), function
             return result
 
@@ -160,7 +179,7 @@ def test_counts_reach_the_device_with_no_copy_from_the_host():
     with Copies():
         assert count.num_items({"labels": torch.tensor([[1, -100]])}, None).is_meta
         for terms in (3, torch.tensor(3)):
-            LossSum(skips_nan=True).add(torch.ones((), device=device), terms)
+            LossSum(skips_nan=True).add([(torch.ones((), device=device), terms)])
 
 
 @pytest.mark.parametrize(
@@ -187,12 +206,10 @@ def test_what_would_go_wrong_is_refused(settings, options, message):
         train(trainer_for(llama(), texts(12), arguments(**settings), **options))
 
 
-def test_a_class_with_its_own_sampler_is_refused():
-    class Grouped(Trainer):
-        def _get_train_sampler(self, dataset=None): ...
-
+@pytest.mark.parametrize("method", ["get_train_dataloader", "get_batch_samples"])
+def test_a_class_that_makes_its_own_batches_is_refused(method):
     with pytest.raises(TypeError, match="in its own way"):
-        bucketed(Grouped)
+        bucketed(type("Generating", (Trainer,), {method: print}))
     assert bucketed(Trainer) is bucketed(BucketTrainer) is BucketTrainer
 
 

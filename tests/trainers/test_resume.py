@@ -22,7 +22,7 @@ from tests.trainers.harness import (
     trainer_for,
 )
 
-RELEASED = Path(__file__).parents[1] / "released/v1/trainer"
+RELEASED = Path(__file__).parents[1] / "released"
 EXAMPLES = 80
 TWO_EPOCHS = {"num_train_epochs": 2, "lr_scheduler_type": "cosine", "warmup_steps": 0.2}
 
@@ -66,19 +66,38 @@ def test_step_tokens_gives_one_run_on_any_ranks(tmp_path):
     assert_goes_on(run(2, 400, tmp_path / "3-32/checkpoint-3"), whole, at=3)
 
 
+RELEASED_RUNS = [
+    ("v1/trainer", {}),
+    ("v2/trainer", {}),
+    ("v2/trainer", {"max_tokens": None}),  # the script has been upgraded to the one line
+    ("v2/trainer_step_tokens", {"step_tokens": 400}),
+]
+
+
 def _resume_released(folder):
-    trainer = build(str(folder))
-    return train(trainer, RELEASED), json.loads((folder / "checkpoint-4/trainer_state.json").read_text())
+    """Each run resumes, and then resumes again from a checkpoint of its own."""
+    runs = []
+    for number, (name, options) in enumerate(RELEASED_RUNS):
+        first = train(build(str(folder / f"{number}"), **options), RELEASED / name)
+        runs.append((first, train(build(str(folder / "again"), **options), folder / f"{number}/checkpoint-4")))
+    with pytest.raises(ValueError, match="the max_tokens that the run began with"):
+        build(str(folder), max_tokens=None).train(str(RELEASED / "v1/trainer"))
+    return runs
 
 
 @pytest.mark.slow
-def test_a_released_checkpoint_resumes_exactly(tmp_path):
-    unbroken = json.loads((RELEASED / "unbroken.json").read_text())
-    (first, saved), (second, _) = on_ranks(_resume_released, 2, tmp_path)
-    assert joined_steps([first, second])[:4] == joined_steps(unbroken)[2:6]  # the rest of its epoch
-    assert sorted(index for step in joined_steps([first, second])[4:] for index in step) == list(range(60))
-    assert first["rates"] == pytest.approx(unbroken[0]["rates"])
-    assert "rankwise" not in saved["stateful_callbacks"]  # which would be stale
+def test_released_checkpoints_resume_whole_and_with_their_steps(tmp_path):
+    ranks = on_ranks(_resume_released, 2, tmp_path)
+    for number, (name, options) in enumerate(RELEASED_RUNS):
+        unbroken = json.loads((RELEASED / name / "unbroken.json").read_text())
+        resumed, again = zip(*(rank[number] for rank in ranks), strict=True)
+        steps = joined_steps(unbroken)[:2] + joined_steps(resumed)
+        for epoch in (steps[: len(steps) // 2], steps[len(steps) // 2 :]):
+            assert sorted(index for step in epoch for index in step) == list(range(60)), (name, options)
+        assert resumed[0]["rates"] == pytest.approx(unbroken[0]["rates"]), (name, options)
+        assert_goes_on(again, resumed, at=2)
+        saved = json.loads((tmp_path / f"{number}/checkpoint-4/trainer_state.json").read_text())
+        assert "rankwise" not in saved["stateful_callbacks"]  # which would be stale
 
 
 class SaveFrom(TrainerCallback):
@@ -134,7 +153,7 @@ class Truth(TrainerCallback):
 def _with_dropout(folder):
     def trainer(name):
         args = arguments(folder / name, num_train_epochs=2, save_steps=2)
-        return trainer_for(classifier(hidden_dropout_prob=0.3), classes(12), args, callbacks=[truth])
+        return trainer_for(classifier(hidden_dropout_prob=0.3), classes(12), args, callbacks=[truth], max_tokens=None)
 
     truth = Truth()
     whole = train(trainer("whole"))
