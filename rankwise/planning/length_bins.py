@@ -60,6 +60,12 @@ class LengthBins:
         bucket_stops = np.cumsum(bin_counts)
         return LengthBins(order, np.cumsum(sizes), bucket_stops, self.longest[bins], self.cost[bins], self.limit[bins])
 
+    def rough_bounds(self) -> Ints:
+        """The bounds of batches of about the largest size, for estimates. Some may be an example over it."""
+        batches_before = np.append(0, np.cumsum(np.diff(self.stops, prepend=0) / self.limit))
+        bounds = np.interp(np.arange(batches_before[-1]), batches_before, np.append(0, self.stops))
+        return np.union1d(bounds.astype(np.int64), self.stops[self.bucket_stops - 1])
+
     def last_in_bucket(self, bins: Ints) -> Ints:
         """The highest bin of the bucket that each of `bins` is in."""
         bucket = np.searchsorted(self.bucket_stops, bins, side="right")

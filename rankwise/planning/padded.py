@@ -31,6 +31,7 @@ _SAMPLED_BUCKETS = 5
 _LITTLE_PADDING = 0.02
 _FEW_ROWS = 100
 _ROWS_THAT_SHARE_SPARE_ROOM = 32
+_MOST_SHARING_GROUPS = 8
 _HOPEFUL_GOALS = (MATES_AGAIN, 0.12, 0.1)  # for mates again, as a hopeful cut mixes more than the final one
 
 
@@ -161,7 +162,7 @@ class PaddedBatcher:
         sample = self._timed_bins.sample(_SAMPLED_BUCKETS)
 
         def cut(top_bins: Ints) -> DrawWindows:
-            bounds = balanced_bounds(sample.padded_to(top_bins), 1, match_neighbours=False, shared_by=())
+            bounds = sample.padded_to(top_bins).rough_bounds()
             return DrawWindows(bounds, top_bins[sample.highest_in(bounds)])
 
         return top_bins_at_price(self._timed_bins, mixing_price(sample, cut, most_padding=_LITTLE_PADDING))
@@ -193,7 +194,10 @@ class PaddedBatcher:
         if not self._is_automatic:
             return self._cut(timed_bins, top_bins, shared_by=(1,) if time is None else (all_rows,), is_final=True)
         if bins.groups is not None:
-            return self._cut(timed_bins, top_bins, shared_by=(_ROWS_THAT_SHARE_SPARE_ROOM,), is_final=True)
+            # Groups divide those rows among them, unless each must fill whole rows and so has more to spare.
+            sharers = 1 if self._options.sync_groups else min(len(bins.bucket_stops), _MOST_SHARING_GROUPS)
+            sharing = _ROWS_THAT_SHARE_SPARE_ROOM // sharers
+            return self._cut(timed_bins, top_bins, shared_by=(sharing,), is_final=True)
         is_alone = self._replicas == 1 and self._options.order == "stratified"
         if self._is_synced or is_alone:
             sharing = _ROWS_THAT_SHARE_SPARE_ROOM if time is None else all_rows
