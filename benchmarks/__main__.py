@@ -3,13 +3,26 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import finetuning, learning, mixing, overhead, packing, planning, shards, streams, training, waste
+from benchmarks import (
+    finetuning,
+    groups,
+    learning,
+    mixing,
+    overhead,
+    packing,
+    planning,
+    shards,
+    streams,
+    training,
+    waste,
+)
 from benchmarks.length_sets import length_sets
 
 PARTS = (
     "learning",
     "waste",
     "packing",
+    "groups",
     "planning",
     "streams",
     "shards",
@@ -42,6 +55,7 @@ def main() -> None:
         "learning": lambda: learning.run(options.learning_results, options.learning_plot),
         "waste": lambda: waste.run(sets, options.plot),
         "packing": lambda: packing.run(sets),
+        "groups": lambda: groups.run(sets),
         "planning": lambda: planning.run(options.huge),
         "streams": lambda: streams.run(sets),
         "shards": shards.run,

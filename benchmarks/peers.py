@@ -25,16 +25,19 @@ def deal(batches: list[list[int]], ranks: int) -> Shares:
     return [batches[rank::ranks] for rank in range(ranks)]
 
 
-def ours(lengths: np.ndarray, budget: float, ranks: int, epoch: int, **options: object) -> Shares:
-    plan = DistributedBucketSampler(lengths, max_tokens=budget, num_replicas=ranks, rank=0, seed=0, **options).plan(
-        epoch
-    )
+def ours(lengths: np.ndarray, budget: float | None, ranks: int, epoch: int, **options: object) -> Shares:
+    sampler = DistributedBucketSampler(lengths, max_tokens=budget, num_replicas=ranks, rank=0, seed=0, **options)
+    plan = sampler.plan(epoch)
     return [list(plan.batches(rank)) for rank in range(ranks)]
 
 
 def stock(lengths: np.ndarray, budget: float, ranks: int, epoch: int) -> Shares:
-    samplers = (DistributedSampler(range(len(lengths)), ranks, rank, seed=epoch) for rank in range(ranks))
-    return [list(BatchSampler(sampler, safe_size(lengths, budget), False)) for sampler in samplers]
+    return stock_of_size(len(lengths), safe_size(lengths, budget), ranks, epoch)
+
+
+def stock_of_size(examples: int, batch_size: int, ranks: int, epoch: int) -> Shares:
+    samplers = (DistributedSampler(range(examples), ranks, rank, seed=epoch) for rank in range(ranks))
+    return [list(BatchSampler(sampler, batch_size, False)) for sampler in samplers]
 
 
 def length_grouped(lengths: np.ndarray, budget: float, ranks: int, epoch: int) -> Shares:

@@ -33,7 +33,9 @@ def peak_bytes(make: Callable[[], Iterable]) -> int:
     return peak
 
 
-def ours(lengths: object, ranks: int = 8, max_tokens: float = BUDGET, **options: object) -> Callable[[], Iterable]:
+def ours(
+    lengths: object, ranks: int = 8, max_tokens: float | None = BUDGET, **options: object
+) -> Callable[[], Iterable]:
     return lambda: DistributedBucketSampler(
         lengths, max_tokens=max_tokens, num_replicas=ranks, rank=0, seed=0, **options
     )
@@ -47,6 +49,7 @@ def beside_peers() -> None:
     values, size, cuts = lengths.tolist(), peers.safe_size(lengths, BUDGET), CutSet.from_cuts(peers.cuts_for(lengths))
     durations = np.random.default_rng(0).uniform(1, 30, len(lengths))
     pairs = np.stack([lengths, long_tailed(10**6, 1)], axis=1)
+    groups = np.random.default_rng(1).integers(0, 1000, len(lengths))
     cases = {
         "LengthGroupedSampler": lambda: LengthGroupedSampler(size, lengths=values),
         "rankwise": ours(lengths),
@@ -55,6 +58,9 @@ def beside_peers() -> None:
         "rankwise, 1,024 ranks": ours(lengths, 1024),
         "rankwise, seconds": ours(durations, max_tokens=200),
         "rankwise, seconds, 1 rank in all": ours(durations, 1, max_tokens=200),
+        "rankwise, batch_size=16": ours(lengths, max_tokens=None, batch_size=16),
+        "rankwise, 10 groups": ours(lengths, groups=groups % 10),
+        "rankwise, 1,000 groups": ours(lengths, groups=groups),
         "rankwise, synced": ours(lengths, order="synced"),
         "rankwise, step_tokens": ours(lengths, step_tokens=8 * BUDGET),
         "rankwise, step_tokens, 3 ranks": ours(lengths, 3, step_tokens=8 * BUDGET),

@@ -11,6 +11,7 @@ from rankwise.planning import Planner, PlanOptions, measure_plan, skew
 
 OURS, SYNCED, SORT = "rankwise", "rankwise, synced", "plain sort"
 STEP_RANKS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
+BATCH_SIZES = (1, 2, 4, 16, 64)
 
 
 def contenders(data: LengthSet, ranks: int) -> dict:
@@ -43,6 +44,7 @@ def run(sets: list[LengthSet], plot: Path | None) -> None:
         ratios = [over_best_peer(samplers) for samplers in results]
         row(ranks, *(f"{ratio:.2f}" for ratio in ratios), f"{geometric_mean(ratios):.2f}")
 
+    with_batch_size(sets)
     by_order(sets)
     with_step_tokens(sets)
     two_sided([data for data in sets if data.lengths.ndim == 2])
@@ -74,6 +76,17 @@ def beside_peers(sets: list[LengthSet], results: dict) -> None:
 def over_best_peer(samplers: dict) -> float:
     wastes = {name: found.waste for name, (_, found) in samplers.items()}
     return wastes[OURS] / min(waste for name, waste in wastes.items() if name not in (OURS, SYNCED, SORT))
+
+
+def with_batch_size(sets: list[LengthSet]) -> None:
+    heading("Our waste over the stock loader's by batch_size, 8 ranks", "Set", *map(str, BATCH_SIZES))
+    for name, lengths, _ in sets:
+        cells = []
+        for size in BATCH_SIZES:
+            ours = peers.outcome(lengths, peers.ours(lengths, None, 8, 0, batch_size=size))
+            stock = peers.outcome(lengths, peers.stock_of_size(len(lengths), size, 8, 0))
+            cells.append(f"{ours.waste / stock.waste:.2f} ({ours.waste:.1%})")
+        row(name, *cells)
 
 
 def by_order(sets: list[LengthSet]) -> None:
