@@ -9,8 +9,8 @@ from accelerate import Accelerator
 from accelerate_ext.loop import AcceleratorLoop, LastBatchSignal
 from accelerate_ext.shared import shared
 from rankwise.distributed.collectives import gather_objects
+from rankwise.hooks.metrics import READS_AHEAD
 from rankwise.loading.fields import like
-from rankwise.training.metrics import READS_AHEAD
 from rankwise.training.predictions import map_tensors, portable
 
 

@@ -11,11 +11,11 @@ from accelerate.data_loader import DataLoaderStateMixin
 
 from accelerate_ext import internals
 from accelerate_ext.shared import shared
+from rankwise.hooks.optimizers import optimizer_steps, stop_listening
 from rankwise.loading.loader import Loader
 from rankwise.loading.loop import UserLoop
 from rankwise.progress.throughput import Throughput
 from rankwise.state.position import StepInfo
-from rankwise.training.optimizers import optimizer_steps, stop_listening
 from rankwise.training.weights import UNWEIGHTED
 
 _LOG_EVERY = 50  # optimizer steps, as in Lightning

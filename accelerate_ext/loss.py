@@ -74,7 +74,7 @@ class TokenMeanLoss:
         if not origins and accelerator.gradient_state.end_of_dataloader:
             self._weights.refuse_if_nothing_counted()
         for loop, (_, step) in zip(loops, origins, strict=True):
-            loop.step_loss = self._weights.step_loss
+            self._weights.report_to(loop)
             loop.log_throughput(step)
 
     def _divisor_file(self, folder: str) -> Path:

@@ -15,15 +15,15 @@ from lightning_ext.feed import Feed, batch_origins, feeds_among
 from lightning_ext.fit import Fit
 from lightning_ext.loss import TokenMeanLoss
 from lightning_ext.takeover import TrainLoaderTakeover
+from rankwise.hooks import optimizers
+from rankwise.hooks.metrics import MetricRollback
 from rankwise.loading.guards import BARE_SAMPLER
 from rankwise.loading.sampler import DistributedBucketSampler
 from rankwise.loading.wrappers import loader_inside
 from rankwise.sources.collating import BadExampleError
 from rankwise.takeover import Lengths, TakeoverOptions
 from rankwise.takeover.options import check_options
-from rankwise.training import optimizers
 from rankwise.training.counts import Count
-from rankwise.training.metrics import MetricRollback
 from rankwise.training.predictions import Results
 from rankwise.training.weights import UNWEIGHTED
 

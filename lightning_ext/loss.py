@@ -56,16 +56,13 @@ class TokenMeanLoss(Callback):
         self.weights.counter.stop_watching()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        origins = batch_origins(trainer)
         self.weights.begin_batch(
             batch,
-            origins,
+            batch_origins(trainer),
             accumulation=trainer.accumulate_grad_batches,
             ends_step=internals.closes_window(trainer),
             divisor_in_loader=False,  # the Trainer may replace its loaders, and saves this callback's state
         )
-        for loader, step in origins:
-            loader.wait_watch.start(step)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         engine = deepspeed.engine_of(trainer)

@@ -162,7 +162,6 @@ class TrainingRun:
             uneven_batch(trainer, step, before_gathering=self.memory.meet) as gather,
             self.figures.of_trl.recording(inputs, step, gather),
         ):
-            self.loader.wait_watch.start(step)
             # It is moved only now, so that its counts were read on the host.
             loss = own_step(model, to_device(trainer, inputs), num_items)
         self._is_in_batch = False

@@ -15,6 +15,7 @@ from rankwise.loading.loader_collator import LoaderCollator
 from rankwise.loading.loop import Loop, UserLoop
 from rankwise.loading.open_passes import closed_at_exit
 from rankwise.loading.opening import Opening
+from rankwise.loading.revisions import Revisions
 from rankwise.loading.step_size import StepSizing, recount
 from rankwise.planning.arrays import divide_up
 from rankwise.planning.options import one_of, whole_number
@@ -25,7 +26,6 @@ from rankwise.state.format import LoaderState, read_state, write_state
 from rankwise.state.losses import LossStates
 from rankwise.state.position import Horizon, Position, PositionError, StepInfo
 from rankwise.state.tracker import Tracker
-from rankwise.training.waiting import WaitWatch
 
 Batch = TypeVar("Batch")
 
@@ -61,7 +61,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
         self.tracker = Tracker(self.start)
         self.losses = LossStates()
         self.opening: Opening | None = None  # of a stream's pass in progress
-        self.wait_watch = WaitWatch()
+        self.revisions = Revisions(source)
         self.loop: Loop = UserLoop(self)
         self.is_trained_on = False
         self.loop_accumulates = False  # whether the loop has shown that it follows our optimizer steps
@@ -73,9 +73,10 @@ class Loader(DataLoader[Any], Generic[Batch]):
 
     def __len__(self) -> int:
         """One rank's batches in a whole epoch."""
-        length = self.source.length(self._context())
+        length = self.source.length(self.context())
         if length is None:
             raise TypeError(f"A {type(self).__name__} has no length, as its batches are cut while it reads.")
+        self.revisions.is_length_known = True
         return length
 
     @property
@@ -109,7 +110,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
     @property
     def accumulation(self) -> int:
         """How many of a rank's batches make an optimizer step. A plain loop may set it, except with `step_tokens`."""
-        return self.source.accumulation(self._context())
+        return self.source.accumulation(self.context())
 
     @accumulation.setter
     def accumulation(self, batches: int) -> None:
@@ -146,7 +147,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
         """
         try:
             saved = read_state(state)
-            self.source.check_saved(saved.position, saved.data, self._context(needs_ranks=False))
+            self.source.check_saved(saved.position, saved.data, self.context(needs_ranks=False))
         except PositionError as error:
             epoch = state.get("epoch") if isinstance(state, Mapping) else None
             position = Position(epoch % (1 << 32) if isinstance(epoch, int) and epoch >= 0 else 0)
@@ -156,6 +157,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
             self.membership.adopt(saved.seed)
             self.sizing.resume(saved.step_size)
             self.losses.load(saved.divisors)
+            self.revisions.load(saved.learned, position.optimizer_steps)
         self._resumed_epoch = position.epoch
         self._states_loaded += 1
         self.move_to(position)
@@ -173,14 +175,14 @@ class Loader(DataLoader[Any], Generic[Batch]):
         if earlier is not self:
             trained = earlier.tracker.trained
             self.sizing.follow(earlier.sizing)
-            self.wait_watch = earlier.wait_watch
+            self.revisions.load(earlier.revisions.saved(), trained.optimizer_steps)
             progress = self.source.take_over(trained)
             earlier.source.close()  # its workers would otherwise last as long as anything refers to it
             self.move_to(replace(trained, batches=0, cycle=0, progress=progress))
 
     def horizon(self, *, processes: int) -> Horizon:
         """The numbers from which a script may work out the length of its learning-rate schedule."""
-        batches = self.source.length(self._context()) or 1
+        batches = self.source.length(self.context()) or 1
         return Horizon(batches, divide_up(batches, self.accumulation), processes)
 
     def next_epoch(self, previous: Position, *, finished: bool) -> Position:
@@ -194,28 +196,36 @@ class Loader(DataLoader[Any], Generic[Batch]):
 
     def batches_left(self, position: Position) -> int | None:
         """The batches of the epoch that follow `position`, if that is known. Every rank must call."""
-        context = self._context() if position.progress is None else self._agreed_context()
+        context = self.context() if position.progress is None else self._agreed_context()
         return self.source.batches_left(position, context)
 
     def state_at(self, position: Position) -> dict[str, Any]:
         """The state that resumes at `position`. No communication."""
-        context = self._context(needs_ranks=False)
+        context = self.context(needs_ranks=False)
         step_size = self.sizing.in_use(context.replicas) if self.is_trained_on else self.sizing.saved
-        divisors = self.losses.saved(position.optimizer_steps)
-        state = LoaderState(position, self.membership.known_seed, self.source.data(context), step_size, divisors)
+        state = LoaderState(
+            position=position,
+            seed=self.membership.known_seed,
+            data=self.source.data(context),
+            step_size=step_size,
+            divisors=self.losses.saved(position.optimizer_steps),
+            learned=self.revisions.saved(),
+        )
         return write_state(state)
 
     def read(self, position: Position, *, evaluation: bool = False) -> Batches:
         """The rest of an epoch, each batch with what is known of it. It changes no position of the loader's."""
         FillerGuard.release_earlier_passes()
         context = replace(self._agreed_context(), evaluation=evaluation)
+        if not evaluation:
+            self.revisions.apply_due(position.optimizer_steps)
         accumulation = self.source.accumulation(context)
         if not evaluation:
             self.sizing.announce(context.replicas, accumulation)
         position = replace(position, batches=self.batches_before(position), accumulation=accumulation)
         states_loaded = self._states_loaded
         with (
-            closing(self.source.read(position, context)) as batches,
+            closing(self._following_revisions(position, context)) as batches,
             closing(self._numbered(self._usable(batches, position, context), position)) as numbered,
         ):
             is_sampled_in_turn = not evaluation and not isinstance(self.source, IndexedSource)
@@ -241,6 +251,20 @@ class Loader(DataLoader[Any], Generic[Batch]):
     @sampler.setter
     def sampler(self, _: Any) -> None:
         """DataLoader's constructor sets one."""
+
+    def _following_revisions(self, position: Position, context: ReadContext) -> Batches:
+        """The source's batches. When the options change, the rest of a planned epoch is planned again."""
+        while True:
+            with closing(self.source.read(position, context)) as batches:
+                for step, batch in batches:
+                    yield step, batch  # which is numbered by the time that the next is asked for
+                    is_between_steps = step.ends_step and not step.last and not context.evaluation
+                    is_revised = is_between_steps and self.revisions.apply_due(step.after.optimizer_steps)
+                    if is_revised and step.batches_left is not None:
+                        position = step.after
+                        break
+                else:
+                    return
 
     def _usable(self, batches: Batches, position: Position, context: ReadContext) -> Batches:
         """Counts the examples that were skipped, and puts fillers in place of empty batches."""
@@ -271,7 +295,8 @@ class Loader(DataLoader[Any], Generic[Batch]):
             step.resume_at = self.next_epoch(position, finished=True) if step.last else position
             yield step, batch
 
-    def _context(self, *, needs_ranks: bool = True) -> ReadContext:
+    def context(self, *, needs_ranks: bool = True) -> ReadContext:
+        """Who reads the source, and how. No communication."""
         replicas, rank = self.membership.ranks(required=needs_ranks)
         # Read anew each time, as users and frameworks set these on a DataLoader after making it.
         workers = WorkerOptions(**{field.name: getattr(self, field.name) for field in fields(WorkerOptions)})
@@ -291,7 +316,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
 
     def _agreed_context(self) -> ReadContext:
         """The first call in a job compares the ranks' settings, so every rank must make it."""
-        context = self._context()
+        context = self.context()
         steps = {"accumulation": context.accumulation, "resumed step size": context.kept}
         share = self.membership.agree(lambda: {**self.source.settings(context), **steps})
         return replace(context, seed=share.seed)

@@ -12,7 +12,6 @@ from rankwise.hooks.metrics import FillerGuard
 from rankwise.loading.guards import LOADER_MISUSE, refuse_callers
 from rankwise.state.handover import Handover
 from rankwise.state.position import Position, StepInfo
-from rankwise.training.step_loss import StepLoss
 
 if TYPE_CHECKING:
     from rankwise.loading.loader import Loader
@@ -46,7 +45,9 @@ class UserLoop:
         self.to_device: Callable[[Any], Any] | None = None
         self.handover = Handover()
         self.guard = FillerGuard()
-        self.step_loss: StepLoss | None = None  # of the TokenMeanLoss that the loop uses, for the progress bar
+        # The TokenMeanLoss that the loop uses sets these: the first for the progress bar, the second to time batches.
+        self.step_loss: Any = None
+        self.before_forward: Callable[[StepInfo], None] | None = None
         self.began_as_evaluation = False  # of the latest pass, like the next
         self.has_trained = False
         self._pass_start = loader.start
@@ -83,7 +84,8 @@ class UserLoop:
                     if has_peers or step.filler:
                         guard.hand_out(step)
                     self.hand_out(step, batch)
-                    loader.wait_watch.start(step)
+                    if self.before_forward is not None and not handover.reads_ahead:
+                        self.before_forward(step)
                     yield batch
                     guard.hand_back(step)
             finished = True
@@ -134,6 +136,12 @@ class UserLoop:
         self.guard.note_use()
         self.has_trained = True
         self.loader.check_loop_accumulates(self.handover.in_hand)
+        if self.loader.revisions.wants_time and self.before_forward is None and not self.began_as_evaluation:
+            raise RuntimeError(
+                'quadratic_length="auto" times each batch through TokenMeanLoss, which this loop does not use, so the '
+                "ranks would never be matched. Run backward on TokenMeanLoss(loader, count=...)(loss, batch), or give "
+                "the number that find_quadratic_length measures."
+            )
 
     def _is_first(self, step: StepInfo) -> bool:
         start = self._pass_start

@@ -4,9 +4,10 @@ import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankwise.planning import StepSize
+from rankwise.planning.options import LossUnit
 from rankwise.state.position import Position, PositionError, SavedProgress
 
 FORMAT = "rankwise.position"
@@ -17,8 +18,22 @@ _UNCHECKED = ("checksum", "dataset_states", "schedules")
 # All other entries are the source's.
 _LOADER_ENTRIES = {
     "format", "version", "checksum", "epoch", "steps", "accumulation", "cycle", "tokens", "seed", "data",
-    "optimizer_steps", "step_size", "divisors", "schedules",
+    "optimizer_steps", "step_size", "divisors", "loss_unit", "measured_time", "schedules",
 }  # fmt: skip
+
+
+class MeasuredTime(NamedTuple):
+    """What `quadratic_length="auto"` has found."""
+
+    rates: list[float] | None  # the fields of `TimeRates`, or None where the plan was right as it was
+    from_step: int  # the optimizer steps of the run that were planned without them
+
+
+class Learned(NamedTuple):
+    """What a loader has learned from its training loop."""
+
+    loss_unit: LossUnit | None
+    measured_time: MeasuredTime | None
 
 
 @dataclass(frozen=True)
@@ -30,11 +45,12 @@ class LoaderState:
     data: Mapping[str, Any]  # what must not change within an epoch
     step_size: StepSize | None  # None before any training, and where step_tokens sets the size
     divisors: list[dict[str, Any]]  # one for each TokenMeanLoss
+    learned: Learned
 
 
 def write_state(state: LoaderState) -> dict[str, Any]:
     """The state as plain data, with a checksum."""
-    position = state.position
+    position, measured = state.position, state.learned.measured_time
     entries = {
         "format": FORMAT,
         "version": VERSION,
@@ -48,6 +64,8 @@ def write_state(state: LoaderState) -> dict[str, Any]:
         "data": dict(state.data),
         "step_size": None if state.step_size is None else asdict(state.step_size),
         "divisors": [dict(divisor) for divisor in state.divisors],
+        "loss_unit": state.learned.loss_unit,
+        "measured_time": None if measured is None else measured._asdict(),
         **position.saved(),
     }
     return {**entries, "checksum": checksum(entries)}
@@ -102,6 +120,7 @@ def _from_version_1(entries: Mapping[str, Any]) -> dict[str, Any]:
 def _parsed(entries: Mapping[str, Any]) -> LoaderState:
     progress = {name: value for name, value in entries.items() if name not in _LOADER_ENTRIES}
     accumulation, seed = entries["accumulation"], entries["seed"]
+    measured = entries.get("measured_time")  # this and the loss's unit came with version 3
     position = Position(
         epoch=_count(entries["epoch"]),
         batches=_count(entries["steps"]),
@@ -119,6 +138,7 @@ def _parsed(entries: Mapping[str, Any]) -> LoaderState:
         data=dict(entries["data"]),
         step_size=None if entries["step_size"] is None else StepSize(**entries["step_size"]),
         divisors=[dict(divisor) for divisor in entries["divisors"]],
+        learned=Learned(entries.get("loss_unit"), None if measured is None else MeasuredTime(**measured)),
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from rankwise.loading.loader import Loader
 from rankwise.loading.loop import UserLoop
 from rankwise.training.counts import Count
+from rankwise.training.loss_unit import tell_loss_unit
 from rankwise.training.weights import LossWeights
 
 
@@ -39,13 +40,16 @@ class TokenMeanLoss:
         self._loader = loader
         self._weights = LossWeights(count)
         self._weights.counter.watch_models()
+        tell_loss_unit(loader, self._weights.counter)
+        if isinstance(loader.loop, UserLoop):
+            self._weights.report_to(loader.loop)
 
     def __call__(self, loss: torch.Tensor, batch: Any) -> torch.Tensor:
         """Returns `loss` with its value unchanged, and its gradient weighted."""
         loop = self._loader.loop
         assert isinstance(loop, UserLoop)
         step = loop.take_up(batch)
-        loop.step_loss = self._weights.step_loss
+        self._weights.report_to(loop)
         accumulation = step.after.accumulation or 1
         self._weights.begin_batch(batch, [(self._loader, step)], accumulation=accumulation, ends_step=step.ends_step)
         weighted = loss.view_as(loss)  # a node of its own, so that other uses of `loss` keep their gradient

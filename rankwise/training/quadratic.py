@@ -1,7 +1,7 @@
 """Measures how much more a token costs in a long example than in a short one."""
 
-import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,9 @@ from rankwise.distributed.collectives import gather_objects
 from rankwise.loading.bucket_loader import BucketLoader
 from rankwise.planning import FixedShapes, PlanOptions
 from rankwise.planning.arrays import Floats, Ints, divide_up
-from rankwise.planning.cost import both_sides, over_budget, padded_lengths, size_limits
-from rankwise.training.time_model import Work, fit_times, work_of
+from rankwise.planning.cost import both_sides, over_budget, padded_lengths, size_limits, stock_budget
+from rankwise.training.time_model import FIXED, PAIRS, TOKENS, fit_times, work_of
+from rankwise.training.timer import Stopwatch
 from rankwise.training.trials import accelerators_of, indexed_source, restoring, trial_batch
 
 # The trial lengths are those below which these shares of the data's tokens lie.
@@ -26,7 +27,7 @@ _LEAST_GAIN = 0.02  # if attention adds less than this share to the longest batc
 class _Trial(NamedTuple):
     indices: list[int]
     shape: tuple[int, int] | None
-    work: tuple[float, float]
+    work: Floats
 
 
 def find_quadratic_length(
@@ -60,14 +61,17 @@ def find_quadratic_length(
         640.0
     """
     source = indexed_source(loader, caller="find_quadratic_length")
-    trials = _choose_trials(source.lengths, source.options)
+    options = source.options
+    if options.max_tokens is None:
+        options = replace(options, max_tokens=stock_budget(source.lengths, options))
+    trials = _choose_trials(source.lengths, options)
     if not trials:
         return None
     devices = accelerators_of(model)
 
     def time_all() -> list[float]:
         # Batches are made anew each time, as a step may change its batch.
-        batches = (trial_batch(loader, source.options, trial.indices, trial.shape) for trial in trials)
+        batches = (trial_batch(loader, options, trial.indices, trial.shape) for trial in trials)
         return [_time_step(step, batch, devices) for batch in batches]
 
     with restoring(model, optimizer):
@@ -78,11 +82,11 @@ def find_quadratic_length(
 
     # Compiling a new shape and other work on the machine only ever add time, so a batch's best time is its own.
     seconds = np.median(gather_objects(np.min(rounds, axis=0)), axis=0)
-    work = Work(*np.transpose([trial.work for trial in trials]))
-    times = fit_times(work, seconds, has_fixed_part=True)
-    is_measurable = times is not None and times.pair > 2 * times.pair_error
-    matters = times is not None and np.max(times.pair * work.pairs / seconds) >= _LEAST_GAIN
-    found = times.quadratic_length if times is not None and is_measurable and matters else None
+    work = np.array([trial.work for trial in trials])
+    times = fit_times(work, seconds, (TOKENS, PAIRS, FIXED))
+    is_measurable = len(np.unique(work[:, PAIRS] / work[:, TOKENS])) > 1
+    matters = np.max(times.rates[PAIRS] * work[:, PAIRS] / seconds) >= _LEAST_GAIN
+    found = times.quadratic_length if is_measurable and matters else None
     # Processors of different kinds may round the fit differently, and plans must agree exactly.
     return gather_objects(found)[0]
 
@@ -90,11 +94,12 @@ def find_quadratic_length(
 def _time_step(step: Callable[[Any], Any], batch: Any, devices: set[torch.device]) -> float:
     for device in devices:
         torch.accelerator.synchronize(device)
-    started = time.perf_counter()
+    stopwatch = Stopwatch(torch.device("cpu"))  # the step may span several devices
     step(batch)
     for device in devices:
         torch.accelerator.synchronize(device)
-    return time.perf_counter() - started
+    stopwatch.stop()
+    return stopwatch.seconds() or 0.0
 
 
 def _choose_trials(lengths: Floats, options: PlanOptions) -> list[_Trial]:
@@ -125,8 +130,8 @@ def _full_batch(longest_first: Ints, lengths: Floats, options: PlanOptions) -> I
 
 def _trial_of(indices: Ints, lengths: Floats, options: PlanOptions) -> _Trial:
     if not isinstance(options.buckets, FixedShapes):
-        return _Trial(indices.tolist(), None, work_of(lengths[indices], packed=options.packed))
+        return _Trial(indices.tolist(), None, work_of(lengths[indices], options))
     multiple = options.buckets.batch_multiple
     rows = max(len(indices) // multiple, 1) * multiple
     length = int(padded_lengths(lengths[indices], options).max())
-    return _Trial(indices[:rows].tolist(), (rows, length), work_of(np.full(rows, float(length)), packed=False))
+    return _Trial(indices[:rows].tolist(), (rows, length), work_of(np.full(rows, float(length)), options))

@@ -47,8 +47,8 @@ def read_out_of_turn(
     """
     source = loader.source
     assert isinstance(source, IndexedSource)
-    context = loader._context()
-    seed_key = context.seed, 0, 0
+    context = loader.context(needs_ranks=False)
+    seed_key = 0, 0, 0
     requests = (BatchRequest(indices, shape, (*seed_key, indices[0]), epoch) for indices, shape in wanted)
     make_maker = partial(source.batch_maker, context.collate_fn, skip=True)
     workers = replace(context.workers, persistent_workers=False, pin_memory=False)

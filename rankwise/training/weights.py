@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 from rankwise.loading.loader import Loader
+from rankwise.loading.loop import UserLoop
 from rankwise.state.position import StepInfo
 from rankwise.training.background import on_device
 from rankwise.training.counts import Count, Counter, Number, is_on_host, read
 from rankwise.training.parts import parts_of
 from rankwise.training.step_counts import CountedBatch, StepCounts
 from rankwise.training.step_loss import StepLoss
+from rankwise.training.waiting import WaitWatch
 
 UNWEIGHTED = (
     "Batches under a budget differ in size, so training on their plain mean losses would favor long examples and "
@@ -47,6 +49,7 @@ class LossWeights:
         self.counter = Counter(count)
         self.step_counts = StepCounts()
         self.step_loss = StepLoss()
+        self.wait_watch = WaitWatch()
         self._in_hand: _InHand | None = None
         self._first_loader: Loader[Any] | None = None  # of those that gave the batch in hand
 
@@ -63,6 +66,11 @@ class LossWeights:
         self.step_counts = StepCounts(state)
         self._in_hand = self._first_loader = None
 
+    def report_to(self, loop: UserLoop) -> None:
+        """Joins a loop of the user's own, in which `begin_batch` comes only after the forward pass."""
+        loop.step_loss = self.step_loss
+        loop.before_forward = self.wait_watch.start
+
     def begin_batch(
         self,
         batch: Any,
@@ -72,7 +80,7 @@ class LossWeights:
         ends_step: bool,
         divisor_in_loader: bool = True,
     ) -> None:
-        """Counts a batch.
+        """Counts a batch, and starts timing it unless `wait_watch.start` has.
 
         Args:
             batch: The batch, as the training step gets it.
@@ -86,6 +94,11 @@ class LossWeights:
                 "This step joins batches of several loaders, and on some rank one is a filler, which cannot be "
                 "weighted apart from the rest. Raise that loader's max_tokens, or use fewer ranks."
             )
+        if len(origins) > 1 and any(loader.revisions.wants_time for loader, _ in origins):
+            raise ValueError(
+                'This step joins batches of several loaders, so quadratic_length="auto" cannot tell what each took. '
+                "Give each the number that find_quadratic_length measures."
+            )
         self._first_loader = origins[0][0] if origins else None
         trained_at = origins[0][1].after.optimizer_steps if origins else None
         loader, step = origins[0] if len(origins) == 1 else (None, None)
@@ -96,6 +109,8 @@ class LossWeights:
         counted = CountedBatch(loader, step, accumulation, ends_step if step is None else step.ends_step, trained_at)
         count = self.counter.prepare_parts(batch, None if step is None else len(step.indices))
         self._in_hand = _InHand(counted, count, ends_step, losses)
+        if step is not None and not losses:
+            self.wait_watch.start(step)
 
     def weigh(
         self, loss: torch.Tensor, *, divided_by: float = 1, was_divided_by: float = 1, was_scaled_by: Number = 1
@@ -112,8 +127,9 @@ class LossWeights:
         assert in_hand is not None
         batch = in_hand.batch
         self.counter.stop_watching()
-        if batch.loader is not None and batch.step is not None:
-            batch.loader.wait_watch.stop(batch.loader, batch.step, loss.device)
+        in_hand.losses += 1
+        if batch.loader is not None and batch.step is not None and in_hand.losses == 1:
+            self.wait_watch.stop(batch.loader, batch.step, loss)
         is_filler = batch.step is not None and batch.step.filler
         if self.counter.count is None:
             _scale_gradient(loss, 0.0 if is_filler else 1.0)  # the user's own scale, but nothing for a filler
@@ -123,7 +139,6 @@ class LossWeights:
         counts: list[Number] = [0.0] * len(names) if is_filler else in_hand.count()
         # On the host, reading costs no wait, and spares several tensor operations.
         counts = [read(count) if is_on_host(count) else count for count in counts]
-        in_hand.losses += 1
         if in_hand.losses == 1:
             self.step_counts.add(batch, self.counter, counts, loss.device)
         has_parts = isinstance(self.counter.count, Mapping)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from rankwise import BucketLoader, FixedShapes, find_quadratic_length
-from rankwise.training import quadratic
+from rankwise.training import timer
 from tests.ranks import run_ranks
 from tests.toy import loader_for, mean_loss, network
 from tests.tuning.clock import TEXT, Clock
@@ -11,7 +11,7 @@ from tests.tuning.clock import TEXT, Clock
 
 def measure(monkeypatch, clock, lengths=TEXT, *, max_tokens=800, **options):
     """Each example is its own length, and the step takes the time of the batch as the model would get it."""
-    monkeypatch.setattr(quadratic, "time", clock)
+    monkeypatch.setattr(timer, "time", clock)
 
     def step(examples):
         computed = np.array(examples)
@@ -59,7 +59,7 @@ def test_examples_of_one_length_need_no_value(monkeypatch, lengths):
 
 def _measure_on_unequal_ranks():
     rank = torch.distributed.get_rank()
-    clock = quadratic.time = Clock(100 + 100 * rank, fixed=3000 * rank)  # the slow rank can afford fewer rounds
+    clock = timer.time = Clock(100 + 100 * rank, fixed=3000 * rank)  # the slow rank can afford fewer rounds
     model = torch.nn.parallel.DistributedDataParallel(network())
     optimizer = torch.optim.Adam(model.parameters())
 

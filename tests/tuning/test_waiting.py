@@ -8,7 +8,7 @@ import torch
 
 import accelerate_ext
 from rankwise import BucketLoader, FixedShapes, Mix, StreamBucketLoader, TokenMeanLoss
-from rankwise.training import waiting
+from rankwise.training import timer
 from tests.accelerate.harness import accelerator_for
 from tests.lightning.harness import Recorder, trainer_for
 from tests.ranks import run_ranks
@@ -22,7 +22,7 @@ def printed_by(monkeypatch, capsys):
     """Trains rank 0's share of eight ranks' steps, where each example is its own length."""
 
     def train(clock, epochs=2, loader=None, **options):
-        monkeypatch.setattr(waiting, "time", clock)
+        monkeypatch.setattr(timer, "time", clock)
         if loader is None:
             options = {"max_tokens": 300, "num_replicas": 8, "rank": 0, "seed": 0, **options}
             loader = BucketLoader(TEXT.tolist(), TEXT, collate_fn=lambda rows: rows, **options)
@@ -70,9 +70,8 @@ def test_the_share_of_waiting_is_that_of_the_batches(printed_by):
 
 
 def test_following_the_advice_ends_the_line(printed_by):
-    assert "costs 600, so also raise max_tokens" in printed_by(Clock(100))
-    assert printed_by(Clock(100), quadratic_length=100, max_tokens=600) == ""
-    assert "raise max_tokens" not in printed_by(Clock(100), epochs=4, max_tokens=600)
+    assert 'give the loader quadratic_length="auto"' in printed_by(Clock(100))
+    assert printed_by(Clock(100), quadratic_length=100) == ""
 
 
 QUIET = {
@@ -101,14 +100,14 @@ def test_the_watch_ends_and_changes_no_batch(printed_by):
     untimed = pickle.loads(pickle.dumps(loader))
     clock = Clock()
     printed_by(clock, loader=loader)
-    assert clock.readings <= 2 * 256 < 2 * len(loader)
+    assert clock.readings <= 2 * 260 < 2 * len(loader)
     untimed.set_epoch(2)
     assert list(loader) == list(untimed)
 
 
 class Attending(Recorder):
     def training_step(self, batch, batch_idx):
-        waiting.time.forward(batch)
+        timer.time.forward(batch)
         return super().training_step(batch, batch_idx)
 
 
@@ -121,7 +120,7 @@ def _accelerate(loader):
     model = accelerator.prepare(network())
     token_mean = accelerate_ext.TokenMeanLoss(accelerator, count="labels")
     for batch in accelerate_ext.prepare_loader(accelerator, loader):
-        waiting.time.forward(batch)
+        timer.time.forward(batch)
         token_mean.backward(mean_loss(model, batch), batch)
 
 
@@ -130,12 +129,12 @@ def _plain_loop_over_a_stream(loader):
     stream = StreamBucketLoader(own, length=measure, max_tokens=250, sharded=True, collate_fn=loader.collate_fn)
     model, token_mean = network(), TokenMeanLoss(stream, count="labels")
     for batch in stream:
-        waiting.time.forward(batch)
+        timer.time.forward(batch)
         token_mean(mean_loss(model, batch), batch).backward()
 
 
 def _printed_under(framework):
-    waiting.time = Clock(30)
+    timer.time = Clock(30)
     with contextlib.redirect_stdout(io.StringIO()) as output:
         framework(loader_for(TEXT[:600], 250))
     return advised_values(output.getvalue())
@@ -157,7 +156,7 @@ def test_a_gpu_is_timed_without_a_wait_for_it():
     matrix = torch.randn(4096, 4096, device=device)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        stopwatch = waiting._Stopwatch(device)
+        stopwatch = timer.Stopwatch(device)
         matrix @ matrix
         stopwatch.stop()
         stopwatch.seconds()

@@ -1,3 +1,0 @@
-"""Moved to `rankwise.hooks`."""
-
-from rankwise.hooks.metrics import *  # noqa: F403

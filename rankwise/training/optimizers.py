@@ -1,3 +1,0 @@
-"""Moved to `rankwise.hooks`."""
-
-from rankwise.hooks.optimizers import *  # noqa: F403
