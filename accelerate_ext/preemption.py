@@ -79,7 +79,8 @@ class SaveOnPreemption(Preemption):
         super().close()
 
     def _is_at_epoch_end(self) -> bool:
-        loaders = [saved for saved in internals.registered_objects(self._accelerator) if type(saved) is PreparedLoader]
+        registered = internals.registered_objects(self._accelerator)
+        loaders = [saved for saved in registered if isinstance(saved, PreparedLoader)]
         return any(loader.is_trained_on and loader.end_of_dataloader for loader in loaders)
 
     def _save_numbered(self) -> None:

@@ -65,7 +65,25 @@ def is_hosted_by_rank_zero(store: Any) -> bool:
     """Whether the store goes when rank 0's process does."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return isinstance(store, dist.TCPStore) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return isinstance(store, dist.TCPStore) and not _is_hosted_by_torchrun()
+
+
+def _is_hosted_by_torchrun() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def clear_store_for_restart() -> None:
+    """Deletes the addresses that this job's groups have posted. Call it on one rank, while no group is connecting.
+
+    torchrun hands the same store to the restarted job. A rank that starts sooner than its peer would read the dead
+    peer's address there, and hang or fail.
+    """
+    if not (dist.is_initialized() and _is_hosted_by_torchrun()):
+        return
+    store = internals.default_store()
+    for key in store.list_keys() if hasattr(store, "list_keys") else []:  # torch 2.8 cannot list them
+        if not key.startswith("rankwise"):  # ours are still in use, and have new names in each run
+            store.delete_key(key)
 
 
 def check_in(caller: str, value: Any, decide: Decide, *, audience: str = EVERYONE) -> Any:

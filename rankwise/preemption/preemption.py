@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankwise.distributed.check_in import check_in, require_world
+from rankwise.distributed.check_in import check_in, clear_store_for_restart, require_world
 from rankwise.distributed.collectives import world_size
 from rankwise.distributed.processes import pid_space
 from rankwise.distributed.signals import Preempted, SignalListener
@@ -126,6 +126,7 @@ class Preemption:
         if job and self._requeue and not (number == signal.SIGTERM and slurm.is_being_ended(job)):
             sentences.append(slurm.requeue(job))
         print(*sentences, file=sys.stderr, flush=True)
+        clear_store_for_restart()
         neighbours = defaultdict(list)
         for process in processes:
             neighbours[process["space"]].append(process["pid"])

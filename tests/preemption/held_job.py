@@ -89,6 +89,8 @@ def main(framework, workers=0):
 
 if __name__ == "__main__":
     rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0"))
+    if rank == "0" and Path("cleaned-up").exists():
+        time.sleep(3)  # so that after a restart the other rank looks for this one's address before it is posted
     try:
         torch.save(main(sys.argv[1], workers=1), f"weights-{rank}")
     finally:

@@ -24,7 +24,6 @@ VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
     "ACCELERATE_USE_CPU": "true",
-    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
 }
 
 
@@ -87,9 +86,10 @@ def test_an_elastic_job_gains_a_node_and_loses_one(tmp_path):
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=test"]
     sooner = "--rdzv-conf=last_call_timeout=2,keep_alive_interval=2"
     node = [*TORCHRUN, *rendezvous, sooner, "--nnodes=1:2", "--max-restarts=4", SCRIPT, "lightning"]
-    with started(tmp_path, *node, HOLD_AT="3") as first:
+    joinable = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # or torchrun never tells a late node where rank 0 is
+    with started(tmp_path, *node, HOLD_AT="3", **joinable) as first:
         held_rank(tmp_path, first, 3)
-        with started(tmp_path, *node, HOLD_AT="25") as second:
+        with started(tmp_path, *node, HOLD_AT="25", **joinable) as second:
             held_rank(tmp_path, second, 25)
             second.terminate()
             assert second.wait() == 1

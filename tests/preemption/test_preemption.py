@@ -82,6 +82,20 @@ def test_all_ranks_stop_at_the_next_step_that_none_has_passed():
     assert others == [first] * 2
 
 
+def _keys_after_a_stop():
+    dist.barrier(dist.new_group())
+    store = internals.default_store()
+    addresses = [key for key in store.list_keys() if "cpu" in key]
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    _signalled_in_step(0, False)
+    return len(addresses), set(addresses) & set(store.list_keys())
+
+
+@pytest.mark.skipif(not hasattr(dist.Store, "list_keys"), reason="this torch cannot list a store's keys")
+def test_no_address_is_left_for_restarted_ranks_to_find():
+    assert run_ranks(_keys_after_a_stop, 2) == [(4, set())] * 2
+
+
 def _undisturbed():
     before = signal.getsignal(signal.SIGTERM)
     with Preemption(print) as preemption:

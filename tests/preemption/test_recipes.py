@@ -46,7 +46,7 @@ def _preempted_often(kind, folder, text):
     assert [status for _, status in runs] == [143, 143, 143, 0]
     assert torch.equal(runs[-1][0].result(), unbroken.result())
     assert not list(Path().rglob(".saving-*"))
-    assert not list(Path().glob("bucket:*"))
+    assert not list(Path().glob("bucket:*/**/*.ckpt"))  # tensorboardX takes the URL for a local path, and we must not
     return [model.first_step for model, _ in runs]
 
 
