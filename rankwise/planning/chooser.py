@@ -20,9 +20,11 @@ from rankwise.planning.batches import Batcher, Batches
 from rankwise.planning.cost import both_sides
 from rankwise.planning.options import PlanOptions
 from rankwise.planning.ordering import arrange
-from rankwise.planning.parts import PartMaker
+from rankwise.planning.parts import PARTS, PartMaker
 from rankwise.planning.plan import EpochPlan
 from rankwise.planning.seeds import shared_stream
+
+_MOST_ROUNDING = 0.22  # of a step's size
 
 
 @dataclass(frozen=True)
@@ -139,4 +141,9 @@ def _batches_in_step_tokens(lengths: Floats, options: PlanOptions, share: float)
     assert options.batch_size is not None
     batch_tokens = options.batch_size * float(both_sides(lengths).mean())
     batches = share * float(np.sum(options.step_tokens or 0)) / batch_tokens if batch_tokens else math.inf
-    return max(1, round(min(batches, divide_up(len(lengths), options.batch_size))))
+    batches = min(batches, divide_up(len(lengths), options.batch_size))
+    even = PARTS * round(batches / PARTS)
+    # Full batches are never cut, so ranks that do not divide their number would be left with fillers.
+    if options.has_full_batches and abs(even - batches) <= _MOST_ROUNDING * batches:
+        return even
+    return max(1, round(batches))

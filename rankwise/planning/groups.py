@@ -22,15 +22,19 @@ def as_groups(labels: Any) -> Groups:
     if isinstance(labels, Groups):
         return labels
     if hasattr(labels, "detach"):
-        labels = labels.detach().cpu().numpy()  # a tensor's entries hash by identity
+        labels = labels.detach().cpu().numpy()
+    if isinstance(labels, str) and labels == "sources":
+        raise TypeError("groups='sources' needs a Mix as the dataset. Give one, or a label for each example.")
     if isinstance(labels, (str, bytes, dict, set)) or not hasattr(labels, "__len__"):
         raise TypeError(f"groups={labels!r:.60} has no label for each example. Give a list or an array of them.")
     if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iub" and len(labels):
         return _of_whole_numbers(labels)
+    if hasattr(labels, "columns") and hasattr(labels, "to_numpy"):
+        labels = labels.to_numpy()  # a table iterates over the names of its columns
     values = labels.to_pylist() if hasattr(labels, "to_pylist") else labels
     values = values.tolist() if hasattr(values, "tolist") else list(values)
-    if values and isinstance(values[0], list):  # rows of an array, such as each image's height and width
-        values = [tuple(value) for value in values]
+    if not set(map(type, values)) <= {str, int}:
+        values = [plain_label(value) for value in values]
     try:
         numbers = {label: number for number, label in enumerate(dict.fromkeys(values))}
     except TypeError as error:
@@ -38,6 +42,17 @@ def as_groups(labels: Any) -> Groups:
     if any(label != label for label in numbers):
         raise ValueError("groups holds NaN, so each such example would be a group of its own. Give them a label.")
     return Groups(np.fromiter(map(numbers.__getitem__, values), np.int32, len(values)), list(numbers))
+
+
+def plain_label(label: Any) -> Hashable:
+    """A label that compares by value. Tensors hash by identity, and arrays and lists not at all."""
+    if hasattr(label, "tolist"):
+        label = label.tolist()
+    if not isinstance(label, (list, tuple)):
+        return label
+    parts = tuple(plain_label(part) for part in label)
+    is_plain = isinstance(label, tuple) and all(new is old for new, old in zip(parts, label, strict=True))
+    return label if is_plain else parts  # a named tuple stays one
 
 
 def lengths_and_groups(lengths: Any, labels: Any, options: PlanOptions) -> tuple[Floats, Groups | None]:
@@ -70,7 +85,7 @@ def members_by_group(groups: Ints) -> Iterator[Ints]:
 def _of_whole_numbers(labels: Ints) -> Groups:
     """Labels from a small range need no sorting."""
     lowest, highest = int(labels.min()), int(labels.max())
-    if highest - lowest > len(labels):
+    if highest - lowest > len(labels) or highest > np.iinfo(np.int64).max:
         return as_groups(labels.tolist())
     offsets = labels.astype(np.int64) - lowest
     firsts = np.full(highest - lowest + 1, len(labels))

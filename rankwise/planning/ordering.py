@@ -26,9 +26,11 @@ from rankwise.planning.strata import (
     MOST_STRATA,
     Strata,
     band_order,
+    by_group,
     spread_out,
     trade_fairness_for_speed,
     wait_less_than_at_random,
+    waits_long,
 )
 
 
@@ -42,7 +44,7 @@ def arrange(
 ) -> tuple[Ints, Ints]:
     """The batch of each row and rank, shaped (rows, ranks), and each row's tier."""
     if options.sync_groups:
-        rows, tiers = _by_group(batches, options, replicas, rng)
+        rows, tiers = _one_group_a_row(batches, options, replicas, rng)
     elif options.order == "fixed":
         rows, tiers = _shortest_first(batches, lengths, options, replicas)
     elif options.order == "synced":
@@ -73,21 +75,25 @@ def _shortest_first(batches: Batches, lengths: Floats, options: PlanOptions, rep
     return rows[ascending(longest[rows].max(axis=1))], np.arange(len(rows))
 
 
-def _by_group(batches: Batches, options: PlanOptions, replicas: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
+def _one_group_a_row(
+    batches: Batches, options: PlanOptions, replicas: int, rng: np.random.Generator
+) -> tuple[Ints, Ints]:
     """Rows of one group each, in an order in which any run of them holds the groups in their proportions."""
     assert batches.groups is not None
     lengths = batches.cost if batches.longest is None else both_sides(batches.longest)
     ids = np.lexsort((lengths, batches.groups))
     group_rows = np.diff(run_starts(batches.groups[ids]), append=len(ids)) // replicas
     first_rows = bounds_of(group_rows)
+    rows = ids.reshape(-1, replicas)  # of neighbours in length
     if options.mixes_lengths and batches.longest is not None:
         # A group has a stratum for each rank, and its row takes the batches of the same rank in cost.
         stratum_bounds = bounds_of(np.repeat(group_rows, replicas))
-        ids = ids[sort_within_groups(batches.cost[ids], stratum_bounds)]
+        by_cost = ids[sort_within_groups(batches.cost[ids], stratum_bounds)]
         stratum = group_numbers(stratum_bounds)
         row = first_rows[stratum // replicas] + np.arange(len(ids)) - stratum_bounds[stratum]
-        ids = ids[ascending(row)]
-    rows = ids.reshape(-1, replicas)
+        fair_rows = by_cost[ascending(row)].reshape(-1, replicas)
+        if not (options.has_full_batches and waits_long([fair_rows], batches.cost)):
+            rows = fair_rows
     if options.order == "fixed":
         return rows[ascending(lengths[rows].max(axis=1))], np.arange(len(rows))
 
@@ -144,15 +150,18 @@ def _stratified(
 
 def _dealt(batches: Batches, options: PlanOptions, strata: Strata) -> tuple[list[Ints], Floats]:
     """The rows of each kind, and each batch's place on the scale that was divided into strata."""
+    has_fixed_sizes = options.batch_size is None or options.has_full_batches
     if batches.groups is not None:
-        # Strata go by group first, so that a step holds the groups in their proportions.
-        places = np.empty(len(batches.cost))
-        places[ascending(batches.groups)] = np.arange(len(places))
-        return strata.deal(places, batches.cost), places
+        places = by_group(batches.groups)
+        kinds = strata.deal(places, batches.cost)
+        if batches.longest is not None and has_fixed_sizes:
+            lengths = both_sides(batches.longest)
+            kinds = trade_fairness_for_speed(kinds, lengths, batches.cost, batches.sizes, batches.groups)
+        return kinds, places
     assert batches.longest is not None
     lengths = both_sides(batches.longest)
     kinds = strata.deal(batches.longest, batches.cost, batches.sizes)
-    if options.batch_size is None or options.has_full_batches:
+    if has_fixed_sizes:
         return trade_fairness_for_speed(kinds, lengths, batches.cost, batches.sizes), lengths
     if np.median(batches.sizes) == 1:
         return wait_less_than_at_random(kinds, lengths, batches.cost), lengths

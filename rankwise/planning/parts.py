@@ -23,7 +23,7 @@ from rankwise.planning.padded import PaddedBatcher
 from rankwise.planning.similar import SimilarLengths
 
 # Eight lengths make a fair step, and eight parts split evenly over the usual numbers of ranks.
-_PARTS = 8
+PARTS = 8
 # Parts that hold only an example or two can leave much of a step empty. Then there are fewer parts.
 _LEAST_FILL = 0.85
 # The most examples in a part, as a multiple of the mean. Without a limit, one part of very short examples can hold
@@ -96,7 +96,7 @@ class PartMaker:
             in_step = replace(in_step, buckets=Buckets(options.buckets.edges))
         width = 0 if options.packed else self._padded_part_count(in_step)
         # A step too small for tight parts is a sample of all lengths, packed up to its budget.
-        is_sample = width < _PARTS and options.mixes_lengths and options.buckets is None and self._groups is None
+        is_sample = width < PARTS and options.mixes_lengths and options.buckets is None and self._groups is None
         if options.packed or is_sample:
             return *self._packed_steps(in_step, rows), is_time_in_tokens(options)
 
@@ -140,7 +140,7 @@ class PartMaker:
     def _packed_steps(self, in_step: PlanOptions, rows: int | None) -> tuple[SteadyPacks, int]:
         similar = SimilarLengths(self._lengths, self._groups)
         rounded = similar.longest
-        for width in (_PARTS, 1) if in_step.packed else (1,):
+        for width in (PARTS, 1) if in_step.packed else (1,):
             in_part = replace(self._one_of(width, in_step), packed=True)
             if width > 1 and over_budget(rounded, in_part).any():
                 continue
@@ -153,7 +153,7 @@ class PartMaker:
 
     def _padded_part_count(self, in_step: PlanOptions) -> int:
         """The most padded parts, up to eight, that each hold any example and together nearly fill a step."""
-        for width in range(_PARTS, 1, -1):
+        for width in range(PARTS, 1, -1):
             in_part = self._one_of(width, in_step)
             needed = np.sum(1 / size_limits(self._sample, in_part))
             is_full = _budgets_filled(self._sample, in_part) >= _LEAST_FILL * needed

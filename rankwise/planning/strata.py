@@ -25,7 +25,7 @@ _NEIGHBOURS_IN_COST = 8
 _MOST_WAITING = 0.2
 _DATA_LOST_TO_SKEW = 0.15
 _LESS_THAN_AT_RANDOM = 0.95
-_COST_GROUPS = (2, 4, 8, 16, 48, 128)
+_COST_BANDS = (2, 4, 8, 16, 48, 128)
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,13 @@ class Strata:
         return kinds
 
 
-def trade_fairness_for_speed(kinds: list[Ints], lengths: Floats, costs: Floats, sizes: Ints) -> list[Ints]:
+def trade_fairness_for_speed(
+    kinds: list[Ints], lengths: Floats, costs: Floats, sizes: Ints, groups: Ints | None = None
+) -> list[Ints]:
     """The same rows, unless ranks would wait long in them. Then rows that are more alike in cost, and less fair.
 
-    That is mostly where bucket sizes are set by hand, so that long batches cost several times what short ones do.
+    That is mostly where batch sizes are fixed, so that long batches cost several times what short ones do. Only
+    fairness in length is given up: the rows still hold the `groups` in their proportions.
     """
 
     def time_lost(kinds: list[Ints]) -> float:
@@ -98,10 +101,23 @@ def trade_fairness_for_speed(kinds: list[Ints], lengths: Floats, costs: Floats, 
             steps[rows] = np.arange(len(rows))[:, None]
         return _waiting(kinds, costs) + _DATA_LOST_TO_SKEW * skew_of_steps(lengths, steps, sizes)
 
-    if _waiting(kinds, costs) <= _MOST_WAITING:
+    if not waits_long(kinds, costs):
         return kinds
-    regrouped = ([_in_cost_groups(rows, groups, lengths, costs) for rows in kinds] for groups in _COST_GROUPS)
-    return min([kinds, *regrouped], key=time_lost)
+    standings, places = (costs, lengths) if groups is None else (_standing_in_group(costs, groups), by_group(groups))
+    banded = ([_in_cost_bands(rows, bands, standings, places, costs) for rows in kinds] for bands in _COST_BANDS)
+    return min([kinds, *banded], key=time_lost)
+
+
+def waits_long(kinds: list[Ints], costs: Floats) -> bool:
+    """Whether ranks wait so long in these rows that less fair ones may be the quicker way to learn."""
+    return _waiting(kinds, costs) > _MOST_WAITING
+
+
+def by_group(groups: Ints) -> Floats:
+    """Each batch's place on a scale that goes by group first. Strata of it hold the groups in their proportions."""
+    places = np.empty(len(groups))
+    places[ascending(groups)] = np.arange(len(groups))
+    return places
 
 
 def wait_less_than_at_random(kinds: list[Ints], lengths: Floats, costs: Floats) -> list[Ints]:
@@ -115,10 +131,10 @@ def wait_less_than_at_random(kinds: list[Ints], lengths: Floats, costs: Floats) 
     at_random = 1 - costs.mean() / np.sum(np.sort(costs) * chances)
     if _waiting(kinds, costs) <= _LESS_THAN_AT_RANDOM * at_random:
         return kinds
-    for groups in _COST_GROUPS:
-        regrouped = [_in_cost_groups(rows, groups, lengths, costs) for rows in kinds]
-        if _waiting(regrouped, costs) <= _LESS_THAN_AT_RANDOM * at_random:
-            return regrouped
+    for bands in _COST_BANDS:
+        banded = [_in_cost_bands(rows, bands, costs, lengths, costs) for rows in kinds]
+        if _waiting(banded, costs) <= _LESS_THAN_AT_RANDOM * at_random:
+            return banded
     return kinds
 
 
@@ -127,16 +143,25 @@ def _waiting(kinds: list[Ints], costs: Floats) -> float:
     return float(1 - row_costs.mean(axis=1).sum() / row_costs.max(axis=1).sum())
 
 
-def _in_cost_groups(rows: Ints, groups: int, lengths: Floats, costs: Floats) -> Ints:
-    """The batches of `rows`, divided by cost first. Each group makes rows that span its own lengths."""
+def _standing_in_group(costs: Floats, groups: Ints) -> Floats:
+    """For each batch, the share of its group's batches that cost less."""
+    order = np.lexsort((costs, groups))
+    counts = np.bincount(groups)
+    standings = np.empty(len(costs))
+    standings[order] = np.arange(len(costs)) - bounds_of(counts)[groups[order]] + 0.5
+    return standings / counts[groups]
+
+
+def _in_cost_bands(rows: Ints, bands: int, standings: Floats, places: Floats, costs: Floats) -> Ints:
+    """The batches of `rows`, divided by their standing in cost first. Each band makes rows that span its `places`."""
     count, replicas = rows.shape
-    by_cost = rows.ravel()[ascending(costs[rows.ravel()])]
-    group_bounds = bounds_of(even_split(count, min(groups, count))) * replicas
+    by_standing = rows.ravel()[ascending(standings[rows.ravel()])]
+    band_bounds = bounds_of(even_split(count, min(bands, count))) * replicas
     new_rows = []
-    for group in np.split(by_cost, group_bounds[1:-1]):
-        strata = Strata.of_one_kind(len(group) // replicas, replicas, MOST_STRATA)
-        (group_rows,) = strata.deal(lengths[group], costs[group])
-        new_rows.append(group[group_rows])
+    for band in np.split(by_standing, band_bounds[1:-1]):
+        strata = Strata.of_one_kind(len(band) // replicas, replicas, MOST_STRATA)
+        (band_rows,) = strata.deal(places[band], costs[band])
+        new_rows.append(band[band_rows])
     return np.concatenate(new_rows)
 
 
