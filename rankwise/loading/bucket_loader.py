@@ -69,7 +69,7 @@ class BucketLoader(Loader[Batch]):
     def __init__(
         self,
         dataset: Any,
-        lengths: ArrayLike | None = None,
+        lengths: Sequence[float] | Sequence[Sequence[float]] | ArrayLike | None = None,
         *,
         batch_size: int | None = None,
         max_tokens: float | Sequence[float] | None = None,

@@ -56,7 +56,7 @@ class DistributedBucketSampler(Sampler[list[int]]):
 
     def __init__(
         self,
-        lengths: ArrayLike | None = None,
+        lengths: Sequence[float] | Sequence[Sequence[float]] | ArrayLike | None = None,
         *,
         batch_size: int | None = None,
         max_tokens: float | Sequence[float] | None = None,
