@@ -17,6 +17,7 @@ import lightning as L
 import numpy as np
 import torch
 from accelerate import Accelerator
+from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
@@ -93,13 +94,14 @@ def through_trainer(module: Steady, loader: DataLoader, ours: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"report_to": "none", "logging_strategy": "no", "save_strategy": "no", "disable_tqdm": not ours}
         job = {"use_cpu": True, "ddp_find_unused_parameters": False, "per_device_train_batch_size": BATCH_SIZE}
-        arguments = TrainingArguments(folder, max_steps=STEPS, seed=0, **job, **quiet)
+        arguments = TrainingArguments(folder, max_steps=STEPS, remove_unused_columns=False, seed=0, **job, **quiet)
         if ours:  # it makes a loader of its own
             data = examples()
             trainer = accelerate_ext.BucketTrainer(module, arguments, PadCollator(), data, lengths=LENGTHS)
         else:
             trainer = Trainer(module, arguments, train_dataset=loader.dataset)
-            trainer.get_train_dataloader = lambda: loader
+            as_stock = {"num_processes": 1, "process_index": 0, "put_on_device": True}  # but already dealt to the ranks
+            trainer.get_train_dataloader = lambda: prepare_data_loader(loader, arguments.device, **as_stock)
         trainer.train()
 
 
