@@ -1,4 +1,4 @@
-"""The demo's job under Accelerate.
+"""An ordinary Accelerate script with the one line. Compare it with --stock, which leaves the line out.
 
 Two CPU ranks (`--cpu` alone would start one process):
     ACCELERATE_USE_CPU=true accelerate launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 \
@@ -11,12 +11,14 @@ Two machines of four GPUs, with NODE set to 0 on the one at HOST and to 1 on the
 """
 
 import argparse
+import time
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import set_seed
+from torch.utils.data import DataLoader
 
-from accelerate_ext import BucketLoader, PadCollator, TokenMeanLoss, prepare_loader, print_once, progress
+from accelerate_ext import PadCollator, prepare_loader, print_once
 from rankwise.demo import LanguageModel, TokenDataset, standard_library_texts
 
 
@@ -25,27 +27,31 @@ def main() -> None:
     parser.add_argument("--examples", type=int, default=5000)
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--accumulate", type=int, default=1)
+    parser.add_argument("--stock", action="store_true")
     options = parser.parse_args()
 
     accelerator = Accelerator(gradient_accumulation_steps=options.accumulate)
     set_seed(0)
     data, model = TokenDataset(standard_library_texts(options.examples)), LanguageModel()
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
-    loader = prepare_loader(accelerator, BucketLoader(data, data.lengths, max_tokens=4096, collate_fn=PadCollator()))
-    token_mean = TokenMeanLoss(accelerator, count="labels")
+    loader = DataLoader(data, batch_size=8, shuffle=True, collate_fn=PadCollator())
+    model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3), loader)
+    if not options.stock:
+        loader = prepare_loader(accelerator, loader, lengths=data.lengths, count="labels")
 
-    losses = []
-    for epoch in range(loader.epoch, options.epochs):
-        loader.set_epoch(epoch)
-        for batch in (bar := progress(loader)):
+    losses, started_at = [], time.perf_counter()
+    for _ in range(options.epochs):
+        for batch in loader:
             with accelerator.accumulate(model):
                 loss = model(batch)
-                token_mean.backward(loss, batch)
+                accelerator.backward(loss)
                 optimizer.step()
                 optimizer.zero_grad()
-            bar.log(loss=loss)
             losses.append(loss.detach())
-    print_once(f"Loss fell from {losses[0]:.2f} to {losses[-1]:.2f} on {accelerator.num_processes} ranks")
+    first, last = torch.stack(losses[:10]).mean(), torch.stack(losses[-10:]).mean()
+    print_once(
+        f"Loss fell from {first:.2f} to {last:.2f} on {accelerator.num_processes} ranks, "
+        f"in {len(losses)} batches and {time.perf_counter() - started_at:.1f} s"
+    )
     accelerator.end_training()
 
 

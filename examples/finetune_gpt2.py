@@ -14,9 +14,10 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 from accelerate.utils import set_seed
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from accelerate_ext import BucketLoader, PadCollator, TokenMeanLoss, prepare_loader, print_once, progress
+from accelerate_ext import PadCollator, prepare_loader, print_once, progress
 from rankwise.demo import standard_library_texts
 
 
@@ -50,7 +51,7 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     parser.add_argument("--checkpoints", type=Path, default=Path("checkpoints/gpt2"))
     parser.add_argument("--examples", type=int, default=120)
-    parser.add_argument("--max-tokens", type=int, default=384)
+    parser.add_argument("--batch-size", type=int, default=3)
     parser.add_argument("--stop-after", type=int, metavar="STEPS")
     options = parser.parse_args()
 
@@ -61,9 +62,9 @@ def main() -> None:
     data = [{"input_ids": row, "labels": row, "attention_mask": [1] * len(row)} for row in rows]
 
     model, optimizer = accelerator.prepare(model.train(), torch.optim.AdamW(model.parameters(), lr=5e-5))
-    loader = BucketLoader(data, [len(row) for row in rows], max_tokens=options.max_tokens, collate_fn=PadCollator())
-    loader, tally = prepare_loader(accelerator, loader), Tally(len(data))
-    token_mean = TokenMeanLoss(accelerator, count="labels")
+    loader = DataLoader(data, batch_size=options.batch_size, shuffle=True, collate_fn=PadCollator())
+    loader = prepare_loader(accelerator, loader, lengths=lambda example: len(example["input_ids"]))
+    tally = Tally(len(data))
     accelerator.register_for_checkpointing(tally)
     if saved := max(options.checkpoints.glob("step-*"), default=None):
         accelerator.load_state(saved)
@@ -72,7 +73,7 @@ def main() -> None:
         loader.set_epoch(epoch)
         for batch in progress(loader):
             with accelerator.accumulate(model):  # on fewer processes, a step needs several batches on each
-                token_mean.backward(model(**batch).loss, batch)
+                accelerator.backward(model(**batch).loss)
                 optimizer.step()
                 optimizer.zero_grad()
             tally.times[accelerator.gather_for_metrics(loader.step.indices)] += 1

@@ -1,4 +1,4 @@
-"""`rankwise demo`: times a small transformer to the same held-out loss, with the stock loader and with ours."""
+"""`rankwise demo`: runs one ordinary Lightning script without and with the one line, and compares the two."""
 
 import argparse
 import logging
@@ -12,8 +12,8 @@ import lightning as L
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_ext import Bucketing, GlobalProgressBar, TokenMeanLoss
-from rankwise.api import BucketLoader, DistributedBucketSampler, PadCollator, print_once
+from lightning_ext import Bucketing, GlobalProgressBar
+from rankwise.api import PadCollator, print_once
 from rankwise.demo import LanguageModel, TokenDataset, count_labels, read_texts, standard_library_texts
 
 Example = dict[str, torch.Tensor]
@@ -21,7 +21,8 @@ Batch = dict[str, torch.Tensor]
 
 _MOST_HELD_OUT = 200
 _HELD_OUT_ROWS = 8
-_EVALUATIONS = 16  # in the stock loader's run
+_LONGEST = 512
+_FEWEST_STEPS = 8
 
 
 class TextModule(L.LightningModule):
@@ -40,46 +41,32 @@ class TextModule(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=3e-3)
 
 
-class Point(NamedTuple):
-    """The held-out loss after so much training."""
+class Result(NamedTuple):
+    """How a run ended."""
 
-    loss: float
-    seconds: float
     steps: int
-    tokens: int
+    held_out_loss: float
+    seconds: float
 
 
-class LearningCurve(L.Callback):
-    """Takes the held-out loss every few optimizer steps, off the clock, and ends the run once it reaches `target`."""
+class Referee(L.Callback):
+    """Times a run, and then takes its held-out loss."""
 
-    def __init__(self, held_out: Sequence[Example], *, every: int, target: float = 0) -> None:
-        self.points: list[Point] = []
-        self._held_out = sorted(held_out, key=lambda example: len(example["tokens"]))
-        self._every = every
-        self._target = target
-        self._tokens: Any = 0  # that this rank has trained on
-        self._seconds = self._resumed_at = 0.0
-        self._evaluated_step = 0
+    result: Result
 
-    def first_at(self, loss: float) -> Point | None:
-        return next((point for point in self.points if point.loss <= loss), None)
+    def __init__(self, held_out: Sequence[Example]) -> None:
+        self._held_out = sorted(held_out, key=length_of)
+        self._started_at = 0.0
 
-    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._resumed_at = time.perf_counter()
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._started_at = time.perf_counter()  # before the lengths are measured, which is part of the price
 
-    def on_train_batch_end(
-        self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, batch: Batch, batch_idx: int
-    ) -> None:
-        self._tokens += count_labels(batch)
-        if trainer.global_step < self._evaluated_step + self._every:
-            return
-        self._evaluated_step = trainer.global_step
-        tokens = int(trainer.strategy.reduce(self._tokens.clone(), reduce_op="sum"))  # this also waits for a GPU
-        self._seconds += time.perf_counter() - self._resumed_at
-        loss = self._held_out_loss(trainer, pl_module)
-        self.points.append(Point(loss, self._seconds, trainer.global_step, tokens))
-        trainer.should_stop = loss <= self._target
-        self._resumed_at = time.perf_counter()
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        trainer.strategy.barrier()
+        if pl_module.device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - self._started_at
+        self.result = Result(trainer.global_step, self._held_out_loss(trainer, pl_module), seconds)
 
     @torch.no_grad()
     def _held_out_loss(self, trainer: L.Trainer, module: Any) -> float:
@@ -90,6 +77,22 @@ class LearningCurve(L.Callback):
             sums += torch.stack([module.model.label_losses(batch).sum(), count_labels(batch)])
         summed_loss, labels = trainer.strategy.reduce(sums, reduce_op="sum").tolist()
         return float(summed_loss / labels)
+
+
+def length_of(example: Example) -> int:
+    """An example's tokens."""
+    return len(example["tokens"])
+
+
+def train(examples: Any, held_out: Sequence[Example], options: argparse.Namespace, *, with_line: bool) -> Result:
+    """The script. Its two runs differ in one callback."""
+    referee = Referee(held_out)
+    callbacks: list[L.Callback] = [GlobalProgressBar(), referee]
+    if with_line:
+        callbacks.append(Bucketing(lengths=length_of, count="labels", max_tokens=options.max_tokens))
+    loader = DataLoader(examples, batch_size=options.batch_size, shuffle=True, collate_fn=PadCollator())
+    fit(loader, callbacks, max_epochs=options.epochs)
+    return referee.result
 
 
 def fit(loader: Any, callbacks: list[L.Callback], *, model: torch.nn.Module | None = None, **options: Any) -> None:
@@ -127,20 +130,22 @@ def _read_arguments(argv: list[str]) -> tuple[argparse.Namespace, list[Example],
     parser = argparse.ArgumentParser(prog="rankwise demo", description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="your own UTF-8 text, one example a line")
     parser.add_argument("--examples", type=int, default=4000, help="use at most this many (default: %(default)s)")
-    parser.add_argument("--max-tokens", type=int, default=4096, help="a batch's budget (default: %(default)s)")
-    parser.add_argument("--epochs", type=int, default=1, help="for the stock loader (default: %(default)s)")
+    parser.add_argument("--batch-size", type=int, default=8, help="of each rank (default: %(default)s)")
+    parser.add_argument("--max-tokens", type=int, help="a limit on the memory of the bucketed batches")
+    parser.add_argument("--epochs", type=int, default=1, help="of each run (default: %(default)s)")
     options = parser.parse_args(argv)
-    if min(options.examples, options.max_tokens, options.epochs) < 1:
-        parser.error("--examples, --max-tokens and --epochs must be at least 1.")
+    longest = _LONGEST if options.max_tokens is None else min(_LONGEST, options.max_tokens)
+    if min(options.examples, options.batch_size, longest, options.epochs) < 1:
+        parser.error("--examples, --batch-size, --max-tokens and --epochs must be at least 1.")
     try:
         texts = read_texts(options.text, options.examples) if options.text else standard_library_texts(options.examples)
     except (OSError, ValueError) as error:
         parser.error(f"cannot train on {str(options.text)!r}: {error}. Give a UTF-8 text file with one example a line.")
-    data = TokenDataset(texts, longest=min(1024, options.max_tokens))
-    if sum(data.lengths) < 8 * options.max_tokens:
+    data = TokenDataset(texts, longest=longest)
+    if len(data) < _FEWEST_STEPS * options.batch_size * _hardware()[1]:
         parser.error(
-            f"{sum(data.lengths)} tokens fill too few batches of {options.max_tokens} to time. "
-            "Give more text, or lower --max-tokens."
+            f"{len(data)} texts fill too few batches of {options.batch_size} to time. "
+            "Give more text, or lower --batch-size."
         )
     order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0)).tolist()
     examples = [data[index] for index in order]
@@ -148,46 +153,27 @@ def _read_arguments(argv: list[str]) -> tuple[argparse.Namespace, list[Example],
     return options, examples[held_out:], examples[:held_out]
 
 
-def _result(ours: LearningCurve, stock: Point) -> str:
-    reached = ours.first_at(stock.loss)
-    if reached is None:
-        return (
-            f"The stock loader reached a held-out loss of {stock.loss:.2f} in {stock.seconds:.1f} s. With twice the "
-            f"epochs, rankwise came to {min(ours.points).loss:.2f} in {min(ours.points).seconds:.1f} s."
-        )
-    return (
-        f"Time to a held-out loss of {stock.loss:.2f}: rankwise {reached.seconds:.1f} s, "
-        f"stock loader {stock.seconds:.1f} s ({stock.seconds / reached.seconds:.1f}x)\n"
-        f"Optimizer steps to that loss: rankwise {reached.steps}, stock loader {stock.steps}\n"
-        f"Real tokens a second: rankwise {reached.tokens / reached.seconds:,.0f}, "
-        f"stock loader {stock.tokens / stock.seconds:,.0f}"
-    )
+def _table(stock: Result, ours: Result) -> str:
+    lines = [f"{'':<18}{'Optimizer steps':>16}{'Held-out loss':>15}{'Seconds':>9}"]
+    for name, result in (("Without the line", stock), ("With the line", ours)):
+        lines.append(f"{name:<18}{result.steps:>16}{result.held_out_loss:>15.2f}{result.seconds:>9.1f}")
+    return "\n".join(lines)
 
 
 def main(argv: list[str]) -> None:
-    options, train, held_out = _read_arguments(argv)
-    lengths = [len(example["tokens"]) for example in train]
+    """Runs the demo with the command's arguments."""
+    options, examples, held_out = _read_arguments(argv)
     accelerator, ranks = _hardware()
     quieten()
 
-    # The stock loader gets the largest batches that cannot pass the budget, and accumulates them to steps like ours.
-    steps = len(DistributedBucketSampler(lengths, max_tokens=options.max_tokens, num_replicas=ranks, rank=0, seed=0))
-    batch_size = options.max_tokens // max(lengths)
-    accumulation = max(1, round(len(train) / steps / ranks / batch_size))
-    every = max(1, steps * options.epochs // _EVALUATIONS)
-    print_once(f"First the stock loader, with {accumulation} batches of {batch_size} texts a rank in each step ...")
-    stock_loader: Any = DataLoader(train, batch_size, shuffle=True, collate_fn=PadCollator())  # type: ignore[arg-type]
-    stock = LearningCurve(held_out, every=every)
-    fit(stock_loader, [TokenMeanLoss("labels"), stock], max_epochs=options.epochs, accumulate_grad_batches=accumulation)
-    best = min(stock.points)
+    print_once("First an ordinary Lightning script, with its ordinary DataLoader ...")
+    stock = train(examples, held_out, options, with_line=False)
+    print_once('Now the same script with one more callback, Bucketing(lengths=length_of, count="labels") ...')
+    ours = train(examples, held_out, options, with_line=True)
 
-    print_once(f"It reached a held-out loss of {best.loss:.2f}. Now rankwise, until it is as good ...")
-    loader = BucketLoader(train, lengths, max_tokens=options.max_tokens, collate_fn=PadCollator())
-    ours = LearningCurve(held_out, every=every, target=best.loss)
-    fit(loader, [Bucketing(), GlobalProgressBar(), TokenMeanLoss("labels"), ours], max_epochs=2 * options.epochs)
-
+    lengths = list(map(length_of, examples))
     print_once(
-        f"\n{_result(ours, best)}\n"
-        f"{len(train):,} texts of {min(lengths)} to {max(lengths)} tokens, at most {options.max_tokens} a batch with "
-        f"padding, on {ranks} {accelerator} ranks"
+        f"\n{_table(stock, ours)}\n\n"
+        f"{stock.seconds / ours.seconds:.1f} times as fast with the line, for {len(examples):,} texts of "
+        f"{min(lengths)} to {max(lengths)} tokens in batches of {options.batch_size}, on {ranks} {accelerator} ranks"
     )

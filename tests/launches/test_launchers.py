@@ -58,12 +58,9 @@ def test_accelerate_launch(tmp_path):
 def test_the_demo_on_a_users_text(tmp_path):
     (tmp_path / "own.txt").write_text("".join(f"{'to be or not ' * (1 + n * n % 23)}\n\n" for n in range(300)))
     output = launch(tmp_path, "-m", "rankwise", "demo", "--text=own.txt", "--max-tokens=256", "--epochs=1")
-    headline = r"Time to a held-out loss of (\S+): rankwise \S+ s, stock loader \S+ s \(\S+x\)"
-    assert float(re.search(headline, output)[1]) < math.log(512) / 2
-    ours, stock = map(
-        int, re.search(r"Optimizer steps to that loss: rankwise (\d+), stock loader (\d+)", output).groups()
-    )
-    assert ours <= 1.5 * stock
+    (stock_steps, stock_loss), (steps, loss) = re.findall(r"(?:Without|With) the line +(\d+) +(\S+) +\S+\n", output)
+    assert steps == stock_steps
+    assert float(loss) < min(float(stock_loss) + 0.2, math.log(512) / 2)
     assert "270 texts" in output
     assert "on 2 cpu ranks" in output
 
