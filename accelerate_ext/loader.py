@@ -65,6 +65,7 @@ class PreparedLoader(Generic[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a saved position. `accelerator.load_state` calls this."""
         self.loader.load_state_dict(state)
+        self.loop.loaded_start = self.loader.start
         self._settle_accumulation()
         self.accelerator.step = 0  # the position is at an optimizer step, whatever the count was when saved
         if self.loader.sizing.keeps_steps and isinstance(state, Mapping) and "schedules" in state:

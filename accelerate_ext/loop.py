@@ -1,5 +1,6 @@
 """Follows a user's training loop under an Accelerator."""
 
+import warnings
 from collections.abc import Generator
 from contextlib import closing
 from functools import partial
@@ -15,7 +16,7 @@ from rankwise.hooks.optimizers import optimizer_steps, stop_listening
 from rankwise.loading.loader import Loader
 from rankwise.loading.loop import UserLoop
 from rankwise.progress.throughput import Throughput
-from rankwise.state.position import StepInfo
+from rankwise.state.position import Position, StepInfo
 from rankwise.training.weights import UNWEIGHTED
 
 _LOG_EVERY = 50  # optimizer steps, as in Lightning
@@ -47,6 +48,7 @@ class AcceleratorLoop(UserLoop):
         self.has_ended = False  # whether the latest pass has, though a wrapper may still hold some of its batches
         self.weighted_backward: Any = None  # what `accelerator.backward` does with a loss of this loop's batches
         self.leaves_unfinished_epoch = False  # whether a pass after one that was broken off is the next epoch's
+        self.loaded_start: Position | None = None  # where `load_state` has put the loader
         self.batches_to_skip = 0  # of the script's, at the start of the next pass
         self._signal = LastBatchSignal(self)
         self._throughput = Throughput()
@@ -57,7 +59,7 @@ class AcceleratorLoop(UserLoop):
                 other._signal.end()
         is_nested = self.accelerator.gradient_state.in_dataloader
         if not (is_nested and self.looks_like_evaluation()):  # which must not disturb the steps around it
-            self.settle_accumulation()
+            self.settle_accumulation(is_only_pass=not is_nested)
         self._leave_unfinished_epoch()
         if not self._skip_batches():
             return
@@ -151,8 +153,11 @@ class AcceleratorLoop(UserLoop):
         """The script's own setting, which the loader may have replaced."""
         return shared(self.accelerator).users_accumulation
 
-    def settle_accumulation(self, *, tell_accelerator: bool = True) -> None:
-        """Makes the loader and the Accelerator agree on how many batches make an optimizer step."""
+    def settle_accumulation(self, *, tell_accelerator: bool = True, is_only_pass: bool = False) -> None:
+        """Makes the loader and the Accelerator agree on how many batches make an optimizer step.
+
+        A loader that needs only the script's own setting leaves another loader's in place, until it `is_only_pass`.
+        """
         accelerator, record, sizing = self.accelerator, shared(self.accelerator), self.loader.sizing
         if accelerator.gradient_accumulation_steps != (record.our_accumulation or record.users_accumulation):
             record.users_accumulation = accelerator.gradient_accumulation_steps  # the user has changed it since
@@ -160,7 +165,9 @@ class AcceleratorLoop(UserLoop):
             sizing.change_accumulation(record.users_accumulation)
         sizing.set_accumulation(record.users_accumulation)
         needed = self.loader.accumulation
-        if tell_accelerator and (sizing.keeps_steps or needed != record.users_accumulation):
+        is_ours = sizing.is_ours(self.loader.membership.ranks()[0])
+        insists = sizing.keeps_steps or (is_ours and needed != record.users_accumulation)
+        if tell_accelerator and (insists or is_only_pass):
             sizing.check_no_conflict("gradient_accumulation_steps", record.users_accumulation, needed=needed)
             accelerator.gradient_accumulation_steps = record.our_accumulation = needed
 
@@ -182,7 +189,7 @@ class AcceleratorLoop(UserLoop):
         """A stock loader shuffles anew after a `break`. Starting over would train on the same batches again."""
         loader = self.loader
         was_broken_off = self.has_ended and self.has_trained and loader.start is self._pass_start
-        if self.leaves_unfinished_epoch and was_broken_off and not self.looks_like_evaluation():
+        if self.leaves_unfinished_epoch and was_broken_off:
             loader.set_epoch(loader.epoch + 1)
 
     def _skip_batches(self) -> bool:
@@ -190,12 +197,29 @@ class AcceleratorLoop(UserLoop):
         loader = self.loader
         # A checkpoint holds no gradients, so the batches of a step that was not taken are trained again.
         steps, self.batches_to_skip = self.batches_to_skip // self.users_accumulation, 0
-        if not steps or loader.start.batches:  # `load_state` has brought the loader there already
+        if not steps:
             return True
+        if loader.start.batches:  # `load_state` has brought the loader there already
+            self._warn_if_miscounted(steps)
+            return True
+        if loader.start is self.loaded_start:  # saved at an epoch's end, which a script may take to be within it
+            return loader.horizon(processes=1).optimizer_steps != steps
         with closing(loader.read(loader.start)) as batches:
             for step, _ in islice(batches, steps * loader.accumulation):
                 loader.move_to(step.resume_at)
         return bool(loader.start.batches)
+
+    def _warn_if_miscounted(self, skipped_steps: int) -> None:
+        """On other ranks a script's `len(loader)` is not the saved run's, and neither is an epoch that it works out."""
+        loader = self.loader
+        trained = loader.batches_before(loader.start) // loader.accumulation
+        if skipped_steps != trained and loader.sizing.kept(loader.membership.ranks()[0]) is not None:
+            warnings.warn(
+                f"The script skips {skipped_steps} optimizer steps, but the loader goes on after {trained} of epoch "
+                f"{loader.epoch}, where it was saved. The script's epoch may be wrong too, and the run too long or too "
+                "short. Loop over range(loader.epoch, epochs), and skip nothing.",
+                stacklevel=2,
+            )
 
     def _has_stepped(self, steps_before: int) -> bool:
         if optimizer_steps() > steps_before:

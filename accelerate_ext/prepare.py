@@ -1,5 +1,6 @@
 """Fits a loader to an Accelerator."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, Unpack
 
@@ -17,7 +18,7 @@ from rankwise.distributed.groups import connect_world
 from rankwise.loading.loader import Loader
 from rankwise.progress import print_once
 from rankwise.takeover import Lengths, TakeoverOptions, start_line
-from rankwise.takeover.options import check_options
+from rankwise.takeover.options import checked_lengths
 from rankwise.training.counts import Count
 
 
@@ -44,16 +45,17 @@ def prepare_loader(
         loader: An ordinary DataLoader, prepared or not, or one of our loaders, which must not be prepared. Put any
             wrapper, such as a prefetcher, around the result.
         lengths: For an ordinary DataLoader, one length for each example of its dataset, or a function from an example
-            to its length. An iterable dataset needs the function.
+            to its length. An iterable dataset needs the function. With `groups` whose examples are each of one
+            size, leave it out.
         count: What the loss is a mean of, as for `TokenMeanLoss`. With `lengths` it can be left unset where the loss
-            is torch's own cross-entropy, squared error or the like, with a field of the batch for its targets. Any
-            other loss is then refused at the first backward pass.
+            is one plain mean over the batch's labels, mask or examples. Any other loss is then refused at one of the
+            first backward passes.
         options: With `lengths`, further options of `BucketLoader`, such as `max_tokens` or `quadratic_length`.
 
     Example:
         >>> loader = prepare_loader(accelerator, loader, lengths=lambda row: len(row["input_ids"]))
     """
-    check_options("prepare_loader", lengths, options)
+    lengths = checked_lengths("prepare_loader", lengths, options)
     internals.check_private_names(accelerator)
     is_ours = isinstance(loader, (Loader, PreparedLoader))
     if is_ours and lengths is not None:
@@ -70,14 +72,16 @@ def prepare_loader(
     else:
         assert lengths is not None
         takeover = take_over_for(accelerator, loader, lengths, dataloader_ranks(accelerator)[0], dict(options))
-        prepared = _fit_to_job(accelerator, takeover.loader, TakenOverLoader)
+        prepared = _fit_to_job(accelerator, takeover.loader, partial(TakenOverLoader, takeover=takeover))
         print_once(start_line(takeover))
     if lengths is not None or count != "unset":
         WeightedBackward(prepared.loop, count)
     return prepared
 
 
-def _fit_to_job(accelerator: Accelerator, loader: Loader[Any], kind: type[PreparedLoader[Any]]) -> PreparedLoader[Any]:
+def _fit_to_job(
+    accelerator: Accelerator, loader: Loader[Any], kind: Callable[..., PreparedLoader[Any]]
+) -> PreparedLoader[Any]:
     if accelerator.num_processes > 1 and loader.membership.given is None:
         connect_world("prepare_loader")
     loader.membership.bind(*(loader.membership.given or dataloader_ranks(accelerator)))

@@ -47,7 +47,8 @@ class TakenOverLoader(PreparedLoader[Batch]):
     the script expects them, even where a step will be cut into more batches to fit in memory.
     """
 
-    def __init__(self, accelerator: Accelerator, loader: Loader[Batch]) -> None:
+    def __init__(self, accelerator: Accelerator, loader: Loader[Batch], *, takeover: Takeover) -> None:
+        self._takeover = takeover
         self._has_begun = False
         self._length_was_read = False
         super().__init__(accelerator, loader)
@@ -57,6 +58,8 @@ class TakenOverLoader(PreparedLoader[Batch]):
 
     def __len__(self) -> int:
         self._length_was_read = True
+        if (stated := self._takeover.stream_batches) is not None:
+            return stated
         in_epoch = None if self._has_begun else self._script_batches().in_epoch
         return len(self.loader) if in_epoch is None else in_epoch
 

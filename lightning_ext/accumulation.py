@@ -82,11 +82,11 @@ class Accumulation:
         """Keeps the settings that count batches at their optimizer steps, where those are cut otherwise."""
         saved = loaders[0].sizing.saved
         in_step = self.users if saved is None else saved.accumulation
-        if in_step == self.batches:
-            return
         script = replace(ScriptBatches.of(loaders[0], in_step=in_step), ours_in_step=self.batches)
         if len(loaders) > 1:
             script = replace(script, in_epoch=None)  # the epoch's length may be another loader's
+        if in_step == self.batches and (script.in_epoch is None or script.in_epoch == len(loaders[0])):
+            return
         limit = _in_batches(trainer.limit_train_batches, script.in_epoch)
         if limit is not None and limit != script.in_epoch:
             self._replace(trainer, "limit_train_batches", recount(limit, before=in_step, now=self.batches))

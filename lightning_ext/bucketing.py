@@ -22,7 +22,7 @@ from rankwise.loading.sampler import DistributedBucketSampler
 from rankwise.loading.wrappers import loader_inside
 from rankwise.sources.collating import BadExampleError
 from rankwise.takeover import Lengths, TakeoverOptions
-from rankwise.takeover.options import check_options
+from rankwise.takeover.options import checked_lengths
 from rankwise.training.counts import Count
 from rankwise.training.predictions import Results
 from rankwise.training.weights import UNWEIGHTED
@@ -44,7 +44,7 @@ class Bucketing(Callback):
 
     Args:
         lengths: One length for each example of the training dataset, or a function from an example to its length. An
-            iterable dataset needs the function.
+            iterable dataset needs the function. With `groups` whose examples are each of one size, leave it out.
         count: What the loss is a mean of, as for `TokenMeanLoss`, which this then adds to the callbacks. Leave it
             unset only if you add that yourself, or do not train.
         options: With `lengths`, further options of `BucketLoader`, such as `max_tokens` or `quadratic_length`.
@@ -59,7 +59,7 @@ class Bucketing(Callback):
         count: Literal["unset"] | Count = "unset",
         **options: Unpack[TakeoverOptions],
     ) -> None:
-        check_options("Bucketing", lengths, options)
+        lengths = checked_lengths("Bucketing", lengths, options)
         self._takeover = None if lengths is None else TrainLoaderTakeover(lengths, dict(options))
         self._count = count
         self._token_mean = None if count == "unset" else TokenMeanLoss(count)
@@ -112,6 +112,8 @@ class Bucketing(Callback):
         if training and self._takeover is not None:
             iterables = self._takeover.replace(trainer, iterables)
         adopted = [_feed_for(trainer, iterable, training=training) for iterable in iterables]
+        if training and self._takeover is not None:
+            adopted[0].takeover = self._takeover.latest
         if training:
             self._fit.adopt(trainer, feeds_among(adopted))
         return adopted

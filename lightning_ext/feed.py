@@ -14,6 +14,7 @@ from rankwise.loading.loader import Loader
 from rankwise.loading.loop import WRAPPER_DEPTH, Loop
 from rankwise.state.handover import Handover
 from rankwise.state.position import Position, StepInfo
+from rankwise.takeover import Takeover
 
 
 class Feed:
@@ -34,6 +35,7 @@ class Feed:
         self.step: StepInfo | None = None
         self.waiting = False  # for a checkpoint's position; Lightning reads ahead before it restores that
         self.before_pass: Callable[[], None] | None = None
+        self.takeover: Takeover | None = None  # where the loader stands in for an ordinary one
         self._epoch = epoch
         self._users_loop: Loop = loader.loop._users_loop if isinstance(loader.loop, Feed) else loader.loop
         self._first_index = 0  # the Trainer's batch_idx of the epoch's first batch from this feed
@@ -73,6 +75,8 @@ class Feed:
         self.waiting = False
 
     def __len__(self) -> int:
+        if self.takeover is not None and (stated := self.takeover.stream_batches) is not None:
+            return stated
         whole = len(self.loader)
         if self._epoch is None:
             return whole

@@ -20,7 +20,7 @@ class TrainLoaderTakeover:
     def __init__(self, lengths: Lengths, options: dict[str, Any]) -> None:
         self._lengths = lengths
         self._options = options
-        self._latest: Takeover | None = None
+        self.latest: Takeover | None = None
         self._measured: tuple[Any, Any] | None = None  # the latest dataset, and its lengths
 
     def begin_fit(self) -> None:
@@ -36,20 +36,20 @@ class TrainLoaderTakeover:
                 "BucketLoader(dataset, lengths, batch_size=...) for each that should be bucketed."
             )
         (dataloader,) = iterables
-        if isinstance(dataloader, Feed) and self._latest is not None and dataloader.loader is self._latest.loader:
+        if isinstance(dataloader, Feed) and self.latest is not None and dataloader.loader is self.latest.loader:
             return iterables  # a CombinedLoader keeps what it was given
         if loader_inside(dataloader) is not None:
             raise ValueError(
                 "The train loader is bucketed already, so Bucketing's lengths= and options would do nothing. Use "
                 "Bucketing() without them, or give the Trainer an ordinary DataLoader."
             )
-        self._latest = self._take_over(trainer, dataloader)
-        return [self._latest.loader]
+        self.latest = self._take_over(trainer, dataloader)
+        return [self.latest.loader]
 
     def announce(self) -> None:
         """Prints what was kept. Call when training starts."""
-        if self._latest is not None:
-            print_once(start_line(self._latest))
+        if self.latest is not None:
+            print_once(start_line(self.latest))
 
     def _take_over(self, trainer: Trainer, dataloader: Any) -> Takeover:
         sampling = sampling_of(dataloader)

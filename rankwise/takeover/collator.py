@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankwise.planning.arrays import Floats
+from rankwise.planning.arrays import Floats, Ints
 from rankwise.planning.cost import both_sides
 from rankwise.sources.workers import read_examples
 from rankwise.takeover.randomness import fixed_randomness
 
-Shapes = list[tuple[int, ...]]  # of a batch's tensors
+Tensors = list[torch.Tensor | np.ndarray]  # of a batch
 
 _PROBES = 10
 _MOST_SPECIAL_TOKENS = 8
@@ -28,7 +28,7 @@ class Padding:
     Attributes:
         follows_lengths: False where it pads to a fixed length, or could not be tried.
         packs: Whether it joins the examples into one row.
-        multiple: Rows are padded to a multiple of this.
+        multiple: Rows are padded to a multiple of this. A fixed length of tokens is such a multiple too.
         added: What it adds to each example before that, such as special tokens.
         row_length: What a row holds whatever its length, such as an image, in the unit of the lengths.
     """
@@ -51,60 +51,78 @@ def probe_collator(dataset: Any, lengths: Floats, collate_fn: Callable[[Any], An
     totals = both_sides(lengths)
     _, one_of_each_length = np.unique(totals, return_index=True)
     places = np.unique(np.linspace(0, len(one_of_each_length) - 1, _PROBES).round().astype(int))
+    padding = _probe(dataset, lengths, collate_fn, one_of_each_length[places])
+    if padding.multiple == 1 or not padding.follows_lengths:
+        return padding
+    # Added tokens show only where they take a length past a multiple.
+    room, by_room = np.unique(-totals[one_of_each_length] % padding.multiple, return_index=True)
+    places = np.union1d(places, by_room[room <= _MOST_SPECIAL_TOKENS][:_PROBES])
+    return _probe(dataset, lengths, collate_fn, one_of_each_length[places])
+
+
+def _probe(dataset: Any, lengths: Floats, collate_fn: Callable[[Any], Any], examples: Ints) -> Padding:
+    """What the collator makes of these examples, which rise in length."""
     with fixed_randomness():
-        tried = {index: _shapes(dataset, [index], collate_fn) for index in one_of_each_length[places].tolist()}
-        alone = {index: shapes for index, shapes in tried.items() if shapes is not None}
-        if len(alone) < 2 or len({len(shapes) for shapes in alone.values()}) > 1:
-            return Padding(follows_lengths=len(places) == 1)
+        tried = {index: _collated(dataset, [index], collate_fn) for index in examples.tolist()}
+        alone = {index: tensors for index, tensors in tried.items() if tensors is not None}
+        if len(alone) < 2 or len({len(tensors) for tensors in alone.values()}) > 1:
+            return Padding(follows_lengths=len(examples) == 1)
         shortest, *_, longest = alone
-        together = _shapes(dataset, [shortest, longest], collate_fn)
+        together = _collated(dataset, [shortest, longest], collate_fn)
     if not alone[longest]:
         return Padding()  # with no tensors, as in a batch of strings, the model does the padding
 
-    fields = list(zip(*alone.values(), strict=True))  # for each tensor, its shape with each example
+    # For each tensor, its shape with each example.
+    fields = [tuple(tuple(tensor.shape) for tensor in field) for field in zip(*alone.values(), strict=True)]
     growth = sum(math.prod(field[-1]) - math.prod(field[0]) for field in fields)
     if growth <= 0:
-        return Padding(follows_lengths=False)
+        return Padding(follows_lengths=False, multiple=_fixed_length(alone[longest], lengths))
     if _is_one_row(together, alone[longest]):
         return Padding(packs=True)
     fixed_values = sum(math.prod(field[0]) for field in fields if len(set(field)) == 1 and len(field[0]) > 1)
-    row_length = fixed_values * float(totals[longest] - totals[shortest]) / growth
+    row_length = fixed_values * float(lengths[longest].sum() - lengths[shortest].sum()) / growth
     if lengths.ndim > 1:
         # Each side is rounded up by itself, which adds less than its multiple to a row.
         roundings = [_rounding(side, fields) for side in lengths[list(alone)].T]
-        return Padding(row_length=row_length + sum(multiple - 1 + added for multiple, added in roundings))
+        return Padding(added=sum(multiple - 1 + added for multiple, added in roundings), row_length=row_length)
     multiple, added = _rounding(lengths[list(alone)], fields)
-    if multiple == 1:
-        return Padding(row_length=row_length + added)
     return Padding(multiple=multiple, added=added, row_length=row_length)
 
 
-def _shapes(dataset: Any, indices: list[int], collate_fn: Callable[[Any], Any]) -> Shapes | None:
-    """The shapes in the batch of these examples, or None if it cannot be made. A real fault shows in training."""
+def _collated(dataset: Any, indices: list[int], collate_fn: Callable[[Any], Any]) -> Tensors | None:
+    """The tensors in the batch of these examples, or None if it cannot be made. A real fault shows in training."""
     try:
         examples = copy.deepcopy(read_examples(dataset, indices))  # a collator may change them
-        return list(_shapes_in(collate_fn(examples), _DEEPEST_FIELD))
+        return list(_tensors_in(collate_fn(examples), _DEEPEST_FIELD))
     except Exception:
         return None
 
 
-def _shapes_in(value: Any, depth: int) -> Iterator[tuple[int, ...]]:
+def _tensors_in(value: Any, depth: int) -> Iterator[torch.Tensor | np.ndarray]:
     if isinstance(value, (torch.Tensor, np.ndarray)):
         if not getattr(value, "is_nested", False):
-            yield tuple(value.shape)
+            yield value
     elif depth:
         if not isinstance(value, (Mapping, list, tuple)):
             value = getattr(value, "__dict__", {})
         for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _shapes_in(part, depth - 1)
+            yield from _tensors_in(part, depth - 1)
 
 
-def _is_one_row(pair: Shapes | None, longer: Shapes) -> bool:
+def _fixed_length(tensors: Tensors, lengths: Floats) -> int:
+    """The length to which rows of token ids are padded, or 1 if the lengths may be in another unit."""
+    rows = [tensor for tensor in tensors if tensor.ndim > 1]
+    if lengths.ndim > 1 or not rows or any("float" in str(tensor.dtype) for tensor in rows):
+        return 1
+    return max(tensor.shape[1] for tensor in rows) if any(tensor.shape[1] >= lengths.max() for tensor in rows) else 1
+
+
+def _is_one_row(pair: Tensors | None, longer: Tensors) -> bool:
     """Whether two examples came out as one row, which is longer than that of the longer one alone."""
     if pair is None or len(pair) != len(longer):
         return False
-    both, alone = max(zip(pair, longer, strict=True), key=lambda shapes: math.prod(shapes[1]))
-    return len(both) > 1 and both[0] == 1 and math.prod(both) > math.prod(alone)
+    both, alone = max(zip(pair, longer, strict=True), key=lambda tensors: math.prod(tensors[1].shape))
+    return both.ndim > 1 and len(both) == 1 and math.prod(both.shape) > math.prod(alone.shape)
 
 
 def _rounding(lengths: Floats, fields: list[tuple[tuple[int, ...], ...]]) -> tuple[int, int]:

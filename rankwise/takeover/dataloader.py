@@ -10,10 +10,11 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from rankwise.lengths.cache import compute_lengths
 from rankwise.loading.stream_loader import StreamBucketLoader
 from rankwise.planning import as_lengths
+from rankwise.planning.arrays import Ints
 from rankwise.sources.indexable import check_one_length_each
 from rankwise.sources.mix import Mix
 from rankwise.sources.workers import WorkerOptions
-from rankwise.takeover.options import Lengths
+from rankwise.takeover.options import Lengths, same_length
 from rankwise.takeover.randomness import fixed_randomness
 from rankwise.takeover.samplers import Sampling, check_makes_batches, check_plain_dataloader, read_batch_sampler
 from rankwise.takeover.steps import StockEpoch, Takeover, keep_steps
@@ -33,6 +34,8 @@ def for_each_example(dataset: Any, values: Any) -> Any:
     """The results of `values` for an indexed dataset if it is a function of an example, and else `values` itself."""
     if not callable(values) or isinstance(dataset, IterableDataset):
         return values
+    if values is same_length:
+        return np.ones(len(dataset))
     with fixed_randomness():  # a dataset may augment, and measuring must not change the run's random numbers
         return compute_lengths(dataset, values)
 
@@ -65,6 +68,7 @@ def take_over(
     options |= {"collate_fn": dataloader.collate_fn, "shuffle": sampling.shuffle, **workers}
     if isinstance(dataloader.dataset, IterableDataset):
         takeover = _of_stream(dataloader.dataset, lengths, stock, options)
+        takeover.stream_examples = _stated_examples(dataloader.dataset, replicas, is_sharded=options.get("sharded"))
     else:
         takeover = _of_indexed(dataloader.dataset, lengths, sampling, stock, options)
     if sampling.seed is not None:
@@ -86,7 +90,7 @@ def _of_indexed(
     if sampling.subset is not None:
         dataset, measured = Subset(dataset, sampling.subset.tolist()), measured[sampling.subset]
         if options.get("groups") is not None:
-            options["groups"] = np.asarray(options["groups"])[sampling.subset]
+            options["groups"] = _groups_of_subset(options["groups"], sampling.subset, examples=len(dataset.dataset))
 
     notes = []
     # A DistributedSampler gives every example, but for the few that it repeats or drops to even the ranks out.
@@ -101,6 +105,16 @@ def _of_indexed(
     return takeover
 
 
+def _groups_of_subset(groups: Any, subset: Ints, *, examples: int) -> Any:
+    if len(groups) != examples:
+        raise ValueError(
+            f"groups has {len(groups)} labels, but the DataLoader's dataset has {examples} examples, so they cannot "
+            "be matched. Give one for each, whichever of them the sampler draws."
+        )
+    labels = list(groups)
+    return [labels[index] for index in subset]
+
+
 def _of_stream(
     dataset: Any, length: Callable[[Any], Any] | Any, stock: StockEpoch, options: dict[str, Any]
 ) -> Takeover:
@@ -112,5 +126,14 @@ def _of_stream(
     if options.get("step_tokens") is not None:
         return Takeover(StreamBucketLoader(dataset, length=length, **options), None)
     # A stream cannot be read just to try the collator. With no more rows than before, any collator's batches fit.
-    options.setdefault("max_batch_size", stock.batch_size)
+    if options.get("max_tokens") is None:
+        options.setdefault("max_batch_size", stock.batch_size)
     return Takeover(StreamBucketLoader(dataset, length=length, batch_size=stock.batch_size, **options), stock)
+
+
+def _stated_examples(stream: Any, replicas: int, *, is_sharded: bool | None) -> int | None:
+    """What all ranks together read from a stream in an epoch, if it has a length."""
+    try:
+        return len(stream) * (replicas if is_sharded else 1)
+    except (TypeError, NotImplementedError):
+        return None

@@ -38,8 +38,15 @@ class TakeoverOptions(TypedDict, total=False):
     identify: Callable[[Any], Any] | None
 
 
-def check_options(caller: str, lengths: Lengths | None, options: Mapping[str, Any]) -> None:
-    """Raises for an option that would not be obeyed."""
+def same_length(example: Any) -> int:
+    """The length of every example, where `groups` alone says which fit together."""
+    return 1
+
+
+def checked_lengths(caller: str, lengths: Lengths | None, options: Mapping[str, Any]) -> Lengths | None:
+    """The lengths to take a DataLoader over by, or None. It raises for an option that would not be obeyed."""
+    if lengths is None and options.get("groups") is not None:
+        lengths = same_length
     for name in options:
         if name not in TakeoverOptions.__annotations__:
             raise TypeError(
@@ -51,3 +58,4 @@ def check_options(caller: str, lengths: Lengths | None, options: Mapping[str, An
                 f"{caller} was given {name}= but no lengths=, so it takes over no DataLoader and {name} would do "
                 "nothing. Give lengths= too, or give the option to the loader that you build."
             )
+    return lengths

@@ -28,11 +28,11 @@ class ScriptBatches:
             ours, steps = len(loader), loader.steps_per_epoch
         except TypeError:
             return cls(in_step, loader.accumulation, None)
-        stock = getattr(loader.source.options, "epoch_batches", None)
-        if loader.accumulation == in_step:
-            in_epoch = ours
-        elif stock is not None and divide_up(stock, in_step) == steps:
+        stock = getattr(loader.sizing.saved or loader.source.options, "epoch_batches", None)
+        if stock is not None and divide_up(stock, in_step) == steps:
             in_epoch = stock  # whose last step may be short
+        elif loader.accumulation == in_step:
+            in_epoch = ours
         else:
             in_epoch = steps * in_step
         return cls(in_step, loader.accumulation, in_epoch)

@@ -20,19 +20,29 @@ def start_line(takeover: Takeover) -> str:
     elif stock.batches is None:
         sentences = [f"kept batches of {stock.batch_size} examples{ranks}, now of like length."]
     else:
-        sentences = [
-            f"kept {loader.steps_per_epoch:,} optimizer steps an epoch, in {len(loader):,} batches{ranks}, "
-            f"with a mean of {stock.batch_size if len(loader) == stock.batches else _mean_size(takeover)} examples."
-        ]
+        sentences = [_steps_kept(takeover, stock.batch_size, stock.batches, ranks)]
         if takeover.padding.follows_lengths and not takeover.padding.packs:
             before, after = _padding_shares(takeover, stock.batch_size)
-            sentences.append(f"Padding goes from {before:.0%} to {after:.0%}.")
+            sentences += [f"Padding goes from {before:.0%} to {after:.0%}."] if before or after else []
     return " ".join(["rankwise:", *sentences, *takeover.notes])
 
 
-def _mean_size(takeover: Takeover) -> str:
+def _steps_kept(takeover: Takeover, batch_size: int, stock_batches: int, ranks: str) -> str:
     loader = takeover.loader
-    return f"{len(_epoch_lengths(takeover)) / len(loader) / loader.membership.ranks()[0]:.1f}"
+    steps, batches = loader.steps_per_epoch, len(loader)
+    stock_steps = divide_up(stock_batches, loader.sizing.planned_accumulation)
+    is_resumed = loader.sizing.saved is not None  # the steps are then the checkpoint's, as the loader says
+    if steps != stock_steps and not is_resumed:
+        return (
+            f"an epoch has {steps:,} optimizer steps in place of {stock_steps:,}, as no example is dropped and no "
+            "batch may grow."
+        )
+    kept = f"kept {steps:,} optimizer steps an epoch, in {batches:,} batches{ranks}"
+    if batches == stock_batches:
+        return f"{kept}, with a mean of {batch_size} examples."
+    mean_size = len(_epoch_lengths(takeover)) / batches / loader.membership.ranks()[0]
+    reason = "" if is_resumed else f" In {stock_batches:,} batches they would pass the limit on memory, or max_tokens."
+    return f"{kept}, with a mean of {mean_size:.1f} examples.{reason}"
 
 
 def _epoch_lengths(takeover: Takeover) -> Floats:
