@@ -11,6 +11,8 @@ from rankwise.loading.guards import refuse_callers
 from rankwise.loading.loader import Batch, Loader
 from rankwise.loading.open_passes import closed_at_exit
 from rankwise.planning.options import whole_number
+from rankwise.training.counts import Counter
+from rankwise.training.loss_unit import tell_loss_unit
 from rankwise.training.schedules import Horizon
 
 _SKIPPING_MISUSE = {
@@ -70,6 +72,13 @@ class PreparedLoader(Generic[Batch]):
         self.accelerator.step = 0  # the position is at an optimizer step, whatever the count was when saved
         if self.loader.sizing.keeps_steps and isinstance(state, Mapping) and "schedules" in state:
             self._schedulers.restore(state["schedules"])
+
+    def learn_loss_unit(self, counter: Counter) -> None:
+        """Makes the steps fair in the unit of this loss, if it is not too late for that. Every rank must call."""
+        if self.loader.revisions.wants_loss_unit:
+            tell_loss_unit(self.loader, counter)
+            self._settle_accumulation()
+            self._schedulers = SchedulerKeeper(self.accelerator, self._horizon())
 
     def _settle_accumulation(self) -> None:
         self.loop.settle_accumulation()

@@ -50,6 +50,8 @@ class TokenMeanLoss:
         self._saves_divisor = False  # our loaders save it with their position, and others cannot
         self._number = shared(accelerator).losses
         shared(accelerator).losses += 1
+        shared(accelerator).counter = self._weights.counter
+        tell_loaders_loss_unit(accelerator)
         accelerator.register_save_state_pre_hook(self._save_divisor)
         accelerator.register_load_state_pre_hook(self._load_divisor)
 
@@ -87,6 +89,13 @@ class TokenMeanLoss:
     def _load_divisor(self, models: Any, folder: str) -> None:
         if self._divisor_file(folder).exists():
             self._weights.load_state_dict(json.loads(self._divisor_file(folder).read_text(encoding="utf-8")))
+
+
+def tell_loaders_loss_unit(accelerator: Accelerator) -> None:
+    """Tells the prepared loaders what the loss is a mean over. Either may be made first, so both call this."""
+    record = shared(accelerator)
+    while record.counter is not None and record.loaders:
+        record.loaders.pop(0).learn_loss_unit(record.counter)
 
 
 def backward_divides_by(accelerator: Accelerator) -> int:

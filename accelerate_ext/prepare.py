@@ -12,6 +12,8 @@ from accelerate_ext import internals
 from accelerate_ext.backward import WeightedBackward
 from accelerate_ext.gather import gather_for_metrics
 from accelerate_ext.loader import PreparedLoader, skip_first_batches
+from accelerate_ext.loss import tell_loaders_loss_unit
+from accelerate_ext.shared import shared
 from accelerate_ext.takeover import TakenOverLoader, take_over_for
 from rankwise.distributed.deepspeed import check_data_parallel
 from rankwise.distributed.groups import connect_world
@@ -76,6 +78,8 @@ def prepare_loader(
         print_once(start_line(takeover))
     if lengths is not None or count != "unset":
         WeightedBackward(prepared.loop, count)
+    shared(accelerator).loaders.append(prepared)
+    tell_loaders_loss_unit(accelerator)
     return prepared
 
 

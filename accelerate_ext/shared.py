@@ -1,7 +1,7 @@
 """What the loaders and losses of one Accelerator need to know of each other."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,8 @@ class Shared:
     replaces_backward: bool = False
     our_accumulation: int | None = None  # what a loader set last
     latest_loop: Any = None  # the loop whose pass began last
+    loaders: list[Any] = field(default_factory=list)  # prepared, and yet to learn what the loss is a mean over
+    counter: Any = None  # of the latest TokenMeanLoss
     losses: int = 0  # how many TokenMeanLoss objects have been made
     has_weighted_loss: bool = False  # whether one of them has run a backward pass
 

@@ -13,7 +13,7 @@ from lightning_ext import deepspeed, internals
 from lightning_ext.accumulation import Accumulation
 from lightning_ext.feed import Feed, batch_origins, feeds_among
 from lightning_ext.fit import Fit
-from lightning_ext.loss import TokenMeanLoss
+from lightning_ext.loss import TokenMeanLoss, tell_loaders_loss_unit
 from lightning_ext.takeover import TrainLoaderTakeover
 from rankwise.hooks import optimizers
 from rankwise.hooks.metrics import MetricRollback
@@ -115,6 +115,7 @@ class Bucketing(Callback):
         if training and self._takeover is not None:
             adopted[0].takeover = self._takeover.latest
         if training:
+            tell_loaders_loss_unit(trainer, feeds_among(adopted))
             self._fit.adopt(trainer, feeds_among(adopted))
         return adopted
 

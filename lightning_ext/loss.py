@@ -6,8 +6,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_ext import deepspeed, internals
-from lightning_ext.feed import batch_origins
+from lightning_ext.feed import Feed, batch_origins
 from rankwise.training.counts import Count
+from rankwise.training.loss_unit import tell_loss_unit
 from rankwise.training.weights import LossWeights
 
 
@@ -76,3 +77,11 @@ class TokenMeanLoss(Callback):
             # Unlike `get_scale`, this does not read the device.
             was_scaled_by=1 if scaler is None else scaler.scale(torch.ones((), device=loss.device)),
         )
+
+
+def tell_loaders_loss_unit(trainer: Any, feeds: list[Feed]) -> None:
+    """Tells the train loaders what the loss is a mean over, before the Trainer reads their length."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, TokenMeanLoss):
+            for feed in feeds:
+                tell_loss_unit(feed.loader, callback.weights.counter)

@@ -33,7 +33,9 @@ def keep_step_size_early(feeds: list[Feed], entry: Entry) -> None:
         return
     for feed, saved in zip(feeds, entry.loaders, strict=True):
         with suppress(PositionError):  # `load_positions` says what is wrong, or starts afresh
-            feed.loader.sizing.resume(read_state(saved["position"]).step_size)
+            state = read_state(saved["position"])
+            feed.loader.sizing.resume(state.step_size)
+            feed.loader.revisions.load(state.learned, state.position.optimizer_steps)
 
 
 def load_positions(feeds: list[Feed], entry: Entry) -> bool:

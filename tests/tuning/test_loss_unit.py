@@ -5,8 +5,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import accelerate_ext
 from rankwise import BucketLoader, TokenMeanLoss
+from tests.accelerate.harness import accelerator_for
+from tests.lightning.harness import Recorder, trainer_for
 from tests.ranks import run_ranks
+from tests.toy import loader_for
 from tests.tuning.clock import TEXT
 
 
@@ -70,3 +74,18 @@ def _length_read_by_one_rank():
 def test_a_length_that_any_rank_has_read_stays_true():
     (printed, *first), (_, *second) = run_ranks(_length_read_by_one_rank, 2)
     assert first == second == [printed, printed]
+
+
+def _under_frameworks():
+    loaders = [loader_for(TEXT[:40], None, batch_size=4) for _ in range(4)]
+    trainer_for(1, limit_train_batches=1).fit(Recorder(), loaders[0])
+    accelerator = accelerator_for(1)
+    accelerate_ext.prepare_loader(accelerator, loaders[1])
+    accelerate_ext.TokenMeanLoss(accelerator, count="labels")
+    accelerate_ext.prepare_loader(accelerator, loaders[2])
+    accelerate_ext.prepare_loader(accelerator, loaders[3], count="examples")
+    return [loader.state_dict()["loss_unit"] for loader in loaders]
+
+
+def test_lightning_and_accelerate_tell_their_loaders_whichever_is_made_first():
+    assert run_ranks(_under_frameworks, 1, init=False) == [["tokens", "tokens", "tokens", "examples"]]
