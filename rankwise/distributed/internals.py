@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import pickle
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -38,6 +39,11 @@ _PRIVATE_NCCL_NAMES = (
     "distributed.ProcessGroupNCCL.get_error",
 )
 _RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+
+# The watchdog reads the flight recorder, which torch 2.13 keeps by default and 2.8 does not. Torch reads its size when
+# the first process group starts, and that is before a watchdog can.
+if torch.__version__ < "2.13" and "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
 
 
 @functools.cache
