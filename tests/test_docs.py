@@ -1,6 +1,9 @@
 """Runs each page's Python blocks in order, on real ranks."""
 
 import ast
+import dataclasses
+import importlib
+import inspect
 import os
 import re
 from pathlib import Path
@@ -48,3 +51,33 @@ def test_links_lead_somewhere():
             assert target.exists(), (page.name, path)
             titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], page.name
+
+
+def test_the_index_lists_every_page():
+    listed = re.findall(r"^- \[.*?\]\((.*?)\)", (ROOT / "docs/index.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert {page.name for page in PAGES} - set(listed) == {"index.md"}
+
+
+def _undescribed(public):
+    """The parameters that a docstring does not name, under `Args:` or in backticks."""
+    text = inspect.cleandoc(public.__doc__ or "")
+    if re.search(r"Made by `|arguments (are those )?of `", text):
+        return []
+    if dataclasses.is_dataclass(public):  # the reference shows a field's help, and leaves out what repr does
+        fields = dataclasses.fields(public)
+        text += "".join(f"`{one.name}`" for one in fields if "help" in one.metadata or not one.repr)
+    try:
+        parameters = inspect.signature(public).parameters.values()
+    except ValueError:  # an exception class
+        parameters = []
+    names = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    missing = [name for name in names if not re.search(rf"^ +(\w+, )*{name}(, \w+)*:|`{name}\b", text, re.MULTILINE)]
+    return missing if text else ["the docstring"]
+
+
+@pytest.mark.parametrize("package", ["rankwise", "lightning_ext", "accelerate_ext", "accelerate_ext.trainer"])
+def test_the_reference_describes_every_option(package):
+    module = importlib.import_module(package)
+    members = {name: getattr(module, name) for name in module.__all__}
+    gaps = {name: _undescribed(one) for name, one in members.items() if inspect.isclass(one) or inspect.isfunction(one)}
+    assert {name: missing for name, missing in gaps.items() if missing} == {}

@@ -3,6 +3,7 @@
 The source folder is the repository's root, so that one relative link works both there and on the site.
 """
 
+import dataclasses
 import os
 import re
 import sys
@@ -32,6 +33,8 @@ autodoc_preserve_defaults = True
 napoleon_use_ivar = True
 python_use_unqualified_type_names = True
 
+FOR_ADAPTERS = ("hear_sigterm", "learn_loss_unit", "weights_digest")  # methods that users have no need to call
+
 
 def add_navigation(app, page, source):
     """Makes the sidebar from the headings and the lists of links in docs/index.md, so that there is one list."""
@@ -59,16 +62,24 @@ def show_examples_as_code(app, kind, name, member, options, lines):
             return
 
 
+def describe_fields(app, kind, name, member, options, lines):
+    """Arguments for a parser are described in their fields' help, which the command line shows too."""
+    for field in dataclasses.fields(member) if dataclasses.is_dataclass(member) else ():
+        if "help" in field.metadata:
+            lines.append(f":param {field.name}: {field.metadata['help']}")
+
+
 def skip_member(app, kind, name, member, skip, options):
-    """Leaves out the frameworks' hooks, and the core's names where an adapter offers them again."""
+    """Leaves out hooks, and the core's names where an adapter offers them again."""
     import rankwise.api
 
     is_repeated = kind == "module" and app.env.docname != "docs/api-core" and name in rankwise.api.__all__
-    return True if is_repeated or name.startswith(("on_", "before_")) else None
+    return True if is_repeated or name.startswith(("on_", "before_")) or name in FOR_ADAPTERS else None
 
 
 def setup(app):
     app.connect("source-read", add_navigation)
     app.connect("source-read", unlink_folders)
     app.connect("autodoc-process-docstring", show_examples_as_code, priority=400)  # before napoleon
+    app.connect("autodoc-process-docstring", describe_fields, priority=600)
     app.connect("autodoc-skip-member", skip_member)
