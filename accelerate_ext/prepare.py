@@ -67,6 +67,7 @@ def prepare_loader(
             f"prepare_loader cannot batch a {type(loader).__name__} by length without lengths=. Give it one length "
             "for each example, or a function such as lambda row: len(row['input_ids']), or give it a BucketLoader."
         )
+    takeover = None
     if isinstance(loader, PreparedLoader):
         prepared = loader
     elif isinstance(loader, Loader):
@@ -75,11 +76,12 @@ def prepare_loader(
         assert lengths is not None
         takeover = take_over_for(accelerator, loader, lengths, dataloader_ranks(accelerator)[0], dict(options))
         prepared = _fit_to_job(accelerator, takeover.loader, partial(TakenOverLoader, takeover=takeover))
-        print_once(start_line(takeover))
     if lengths is not None or count != "unset":
         WeightedBackward(prepared.loop, count)
     shared(accelerator).loaders.append(prepared)
     tell_loaders_loss_unit(accelerator)
+    if takeover is not None:
+        print_once(start_line(takeover))
     return prepared
 
 

@@ -65,6 +65,8 @@ class TakenOverLoader(PreparedLoader[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         self._has_begun = True
+        if self._takeover.before_pass is not None:
+            self._takeover.before_pass()
         return super().__iter__()
 
     @property

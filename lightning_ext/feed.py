@@ -88,6 +88,8 @@ class Feed:
         # A generator, as Lightning calls iter() before it sets the epoch.
         if self.waiting:
             return
+        if self.takeover is not None and self.takeover.before_pass is not None:
+            self.takeover.before_pass()
         if self.before_pass is not None:
             self.before_pass()
         start = Position(0) if self._epoch is None else self.loader.start

@@ -1,7 +1,8 @@
 """Makes one of our loaders from an ordinary DataLoader."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from rankwise.takeover.options import Lengths, same_length
 from rankwise.takeover.randomness import fixed_randomness
 from rankwise.takeover.samplers import Sampling, check_makes_batches, check_plain_dataloader, read_batch_sampler
 from rankwise.takeover.steps import StockEpoch, Takeover, keep_steps
+
+_ONLY_SOURCE = "data"  # of the mix that draws as a sampler would
 
 
 def sampling_of(dataloader: DataLoader[Any], batch_sampler: Any = None) -> Sampling:
@@ -82,6 +85,7 @@ def take_over(
 def _of_indexed(
     dataset: Any, lengths: Lengths, sampling: Sampling, stock: StockEpoch, options: dict[str, Any]
 ) -> Takeover:
+    dataloader_dataset = dataset
     measured = as_lengths(for_each_example(dataset, lengths))
     check_one_length_each(dataset, len(measured))
     if callable(groups := options.get("groups")):
@@ -90,19 +94,43 @@ def _of_indexed(
     if sampling.subset is not None:
         dataset, measured = Subset(dataset, sampling.subset.tolist()), measured[sampling.subset]
         if options.get("groups") is not None:
-            options["groups"] = _groups_of_subset(options["groups"], sampling.subset, examples=len(dataset.dataset))
+            options["groups"] = _groups_of_subset(options["groups"], sampling.subset, examples=len(dataloader_dataset))
 
     notes = []
     # A DistributedSampler gives every example, but for the few that it repeats or drops to even the ranks out.
     draws = len(dataset) if sampling.replicas else sampling.examples
-    if sampling.weights is not None or draws != len(dataset):
-        dataset = Mix({"data": dataset}, lengths={"data": measured}, weights=sampling.weights, epoch_size=draws)
-        notes.append(f"An epoch draws {draws:,} examples{'' if sampling.weights is None else ', by their weights'}.")
+    if isinstance(dataloader_dataset, Mix):
+        _check_mix_draws_alone(sampling, draws, len(dataloader_dataset))
+        if dataset.epoch_size not in (None, draws):
+            stock = replace(stock, batches=None)  # the DataLoader knew nothing of it
+    elif sampling.weighted is not None or draws != len(dataset):
+        dataset = Mix(
+            {_ONLY_SOURCE: dataset}, lengths={_ONLY_SOURCE: measured}, weights=sampling.weights, epoch_size=draws
+        )
+        notes.append(f"An epoch draws {draws:,} examples{'' if sampling.weighted is None else ', by their weights'}.")
     if not sampling.shuffle:
         notes.append("Every epoch has the same batches, which are not in the dataset's order.")
     takeover = keep_steps(dataset, measured, stock, **options)
     takeover.notes += notes
+    if sampling.weighted is not None:
+        takeover.before_pass = partial(_follow_weights, dataset, sampling)
     return takeover
+
+
+def _follow_weights(mix: Mix, sampling: Sampling) -> None:
+    weights = sampling.weights
+    assert mix.weights is not None
+    assert weights is not None
+    if not np.array_equal(mix.weights[_ONLY_SOURCE], weights):
+        mix.weights = {_ONLY_SOURCE: weights}
+
+
+def _check_mix_draws_alone(sampling: Sampling, draws: int | None, examples: int) -> None:
+    if sampling.weighted is not None or sampling.subset is not None or draws != examples:
+        raise ValueError(
+            "The DataLoader's sampler and its Mix both say which examples an epoch draws, and only one can be obeyed. "
+            "Give the DataLoader shuffle=True, and the Mix its weights and epoch_size."
+        )
 
 
 def _groups_of_subset(groups: Any, subset: Ints, *, examples: int) -> Any:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
 from rankwise.planning.arrays import Floats, Ints
@@ -36,7 +37,7 @@ class Sampling:
         shuffle: Whether their order is random.
         seed: The seed of that order, if the DataLoader has one of its own.
         subset: The indices that are drawn from, if not all.
-        weights: Each example's chance to be drawn, if they differ.
+        weighted: The `WeightedRandomSampler`, if there is one. Scripts may change its weights between epochs.
         replicas: The ranks that a `DistributedSampler` deals to. `examples` is then one rank's.
     """
 
@@ -46,8 +47,15 @@ class Sampling:
     shuffle: bool = True
     seed: int | None = None
     subset: Ints | None = None
-    weights: Floats | None = None
+    weighted: Any = None
     replicas: int | None = None
+
+    @property
+    def weights(self) -> Floats | None:
+        """Each example's present chance to be drawn, if they differ."""
+        if self.weighted is None:
+            return None
+        return torch.as_tensor(self.weighted.weights, dtype=torch.float64).numpy(force=True).copy()
 
 
 def check_plain_dataloader(dataloader: Any) -> None:
@@ -74,7 +82,8 @@ def read_batch_sampler(batch_sampler: Any, dataset: Any) -> Sampling:
     if kind == "subset":
         found["subset"] = np.asarray(sampler.indices, dtype=np.int64)
     elif kind == "weighted":
-        found["weights"] = _weights_of(sampler, len(dataset))
+        _check_weights(sampler, len(dataset))
+        found["weighted"] = sampler
     elif kind == "distributed":
         found |= {"shuffle": sampler.shuffle, "seed": sampler.seed, "replicas": sampler.num_replicas}
     elif kind == "sequential":
@@ -94,14 +103,13 @@ def check_makes_batches(batch_sampler: Any) -> None:
         )
 
 
-def _weights_of(sampler: Any, examples: int) -> Floats:
+def _check_weights(sampler: Any, examples: int) -> None:
     if not sampler.replacement:
         raise _cannot_keep(
             "WeightedRandomSampler has replacement=False, so an example's chance depends on the draws before it"
         )
     if len(sampler.weights) != examples:
         raise _cannot_keep(f"WeightedRandomSampler has {len(sampler.weights)} weights for {examples} examples")
-    return sampler.weights.cpu().numpy()
 
 
 def _cannot_keep(problem: str) -> ValueError:

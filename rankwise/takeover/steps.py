@@ -1,5 +1,6 @@
 """Builds a loader that takes as many steps as a stock loader would."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -58,6 +59,7 @@ class Takeover:
     padding: Padding = field(default_factory=Padding)
     notes: list[str] = field(default_factory=list)  # sentences for the line at the start
     stream_examples: int | None = None  # of all ranks, where a stream says how long it is
+    before_pass: Callable[[], None] | None = None  # adapters call it, to follow what the script has changed
 
     @property
     def stream_batches(self) -> int | None:

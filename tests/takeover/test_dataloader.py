@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 from torch.utils.data import DataLoader, Sampler, SubsetRandomSampler, WeightedRandomSampler
 
+from rankwise import Mix
 from rankwise.takeover import StockEpoch, start_line, take_over
 from rankwise.takeover.dataloader import sampling_of
 from rankwise.takeover.options import checked_lengths
@@ -105,6 +106,13 @@ def test_weights_that_make_no_whole_numbers_hold_over_the_epochs_and_beside_grou
     assert all(len(set(groups[ids])) == 1 for ids in batches)
     thirds = np.bincount(np.concatenate(batches) * 3 // len(LENGTHS))
     assert thirds == pytest.approx(2000 * np.array([1, 3, 5]) / 9, rel=0.15)
+
+
+def test_a_mix_keeps_its_own_epoch_and_takes_no_second_sampler():
+    mix = Mix({"all": Sequences(LENGTHS)}, lengths={"all": LENGTHS}, epoch_size=80)
+    assert len(taken_over(DataLoader(mix, BATCH_SIZE, shuffle=True, collate_fn=collate)).loader) == 10
+    with pytest.raises(ValueError, match="sampler and its Mix"):
+        taken_over(DataLoader(mix, BATCH_SIZE, sampler=SubsetRandomSampler(range(9))))
 
 
 def test_measuring_leaves_the_runs_random_numbers_alone():

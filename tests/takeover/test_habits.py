@@ -4,14 +4,15 @@ import itertools
 import os
 from functools import partial
 
+import lightning as L
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from accelerate_ext import prepare_loader
 from tests.accelerate.harness import accelerator_for
 from tests.ranks import run_ranks
-from tests.takeover.scripts import cross_entropy, dataloader, length
+from tests.takeover.scripts import cross_entropy, dataloader, length, lightning_script
 from tests.toy import epoch_ids, example, flat, lengths_of, mean_loss, network, relative_error, worst_error
 
 
@@ -124,3 +125,23 @@ def _two_loaders_in_turn():
 
 def test_a_loader_does_not_inherit_the_accumulation_of_another():
     assert run_ranks(_two_loaders_in_turn, 1, init=False) == [[14, 14]]
+
+
+def _change_the_weights():
+    sampler = WeightedRandomSampler([1.0] * 20 + [0.0] * 33, num_samples=20)
+
+    def later_examples():
+        sampler.weights = sampler.weights.flip(0)
+
+    callback = L.pytorch.callbacks.LambdaCallback(on_train_epoch_end=lambda *_: later_examples())
+    run = lightning_script(1, {}, partial(dataloader, sampler=sampler), callbacks=[callback])
+    epochs = [epoch_ids([run.trained], epoch) for epoch in (0, 1)]
+    loader = _set_up(partial(dataloader, sampler=sampler))[-1]
+    for _ in range(2):
+        epochs.append(sorted(index for batch in loader for index in batch["id"].tolist()))
+        later_examples()
+    return epochs
+
+
+def test_a_samplers_weights_may_change_between_epochs():
+    assert run_ranks(_change_the_weights, 1, init=False) == [[list(range(20)), list(range(33, 53))] * 2]
