@@ -2,14 +2,13 @@
 
 import argparse
 import logging
-import time
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import Timer
 from torch.utils.data import DataLoader
 
 from lightning_ext import Bucketing, GlobalProgressBar
@@ -20,7 +19,6 @@ Example = dict[str, torch.Tensor]
 Batch = dict[str, torch.Tensor]
 
 _MOST_HELD_OUT = 200
-_HELD_OUT_ROWS = 8
 _LONGEST = 512
 _FEWEST_STEPS = 8
 
@@ -37,6 +35,9 @@ class TextModule(L.LightningModule):
         self.log("loss", loss, prog_bar=True)
         return loss
 
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.log("held_out_loss", self.model(batch), batch_size=int(count_labels(batch)), sync_dist=True)
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=3e-3)
 
@@ -49,53 +50,25 @@ class Result(NamedTuple):
     seconds: float
 
 
-class Referee(L.Callback):
-    """Times a run, and then takes its held-out loss."""
-
-    result: Result
-
-    def __init__(self, held_out: Sequence[Example]) -> None:
-        self._held_out = sorted(held_out, key=length_of)
-        self._started_at = 0.0
-
-    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._started_at = time.perf_counter()  # before the lengths are measured, which is part of the price
-
-    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        trainer.strategy.barrier()
-        if pl_module.device.type == "cuda":
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - self._started_at
-        self.result = Result(trainer.global_step, self._held_out_loss(trainer, pl_module), seconds)
-
-    @torch.no_grad()
-    def _held_out_loss(self, trainer: L.Trainer, module: Any) -> float:
-        own = self._held_out[trainer.global_rank :: trainer.world_size]
-        sums = torch.zeros(2, device=module.device)
-        for start in range(0, len(own), _HELD_OUT_ROWS):
-            batch = trainer.strategy.batch_to_device(PadCollator()(own[start : start + _HELD_OUT_ROWS]))
-            sums += torch.stack([module.model.label_losses(batch).sum(), count_labels(batch)])
-        summed_loss, labels = trainer.strategy.reduce(sums, reduce_op="sum").tolist()
-        return float(summed_loss / labels)
-
-
 def length_of(example: Example) -> int:
     """An example's tokens."""
     return len(example["tokens"])
 
 
-def train(examples: Any, held_out: Sequence[Example], options: argparse.Namespace, *, with_line: bool) -> Result:
+def train(examples: Any, held_out: Any, options: argparse.Namespace, *, with_line: bool) -> Result:
     """The script. Its two runs differ in one callback."""
-    referee = Referee(held_out)
-    callbacks: list[L.Callback] = [GlobalProgressBar(), referee]
+    timer = Timer()
+    callbacks: list[L.Callback] = [GlobalProgressBar(), timer]
     if with_line:
         callbacks.append(Bucketing(lengths=length_of, count="labels", max_tokens=options.max_tokens))
     loader = DataLoader(examples, batch_size=options.batch_size, shuffle=True, collate_fn=PadCollator())
-    fit(loader, callbacks, max_epochs=options.epochs)
-    return referee.result
+    trainer = fit(loader, callbacks, max_epochs=options.epochs)
+    held_out_loader = DataLoader(held_out, batch_size=options.batch_size, collate_fn=PadCollator())
+    (metrics,) = trainer.test(trainer.lightning_module, held_out_loader, verbose=False)
+    return Result(trainer.global_step, metrics["held_out_loss"], timer.time_elapsed("train"))
 
 
-def fit(loader: Any, callbacks: list[L.Callback], *, model: torch.nn.Module | None = None, **options: Any) -> None:
+def fit(loader: Any, callbacks: list[L.Callback], *, model: torch.nn.Module | None = None, **options: Any) -> L.Trainer:
     """Trains on two ranks, or on the only GPU. `options` go to the Trainer."""
     L.seed_everything(0, verbose=False)
     accelerator, ranks = _hardware()
@@ -111,6 +84,7 @@ def fit(loader: Any, callbacks: list[L.Callback], *, model: torch.nn.Module | No
         **options,
     )
     trainer.fit(TextModule(model), loader)
+    return trainer
 
 
 def quieten() -> None:
