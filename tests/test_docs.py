@@ -19,6 +19,7 @@ JOBS = {
     "frameworks": (2, False, None),
     "exactness": (2, True, None),
     "rings": (3, False, 1),
+    "tutorial": (1, False, 0),  # tests/takeover/test_tutorial.py runs its commands
     "failures": (1, False, 0),
     "preemption": (1, False, 0),
 }
