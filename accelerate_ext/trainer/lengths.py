@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-import torch
 
 from accelerate_ext.trainer import internals, measuring
 from accelerate_ext.trainer.collators import TrainerCollator, collator_for, removes_columns
@@ -35,9 +34,9 @@ class MeasuredDataset:
     dataset: Any
     lengths: Floats
     first_example: Any  # to try the collator on
+    first_batch: Any  # of that example alone
     inputs_per_length: float | None  # the tokens or frames for each unit of the lengths, where that is known
     sequences_per_example: int  # of tokens, as two for a pair; 0 unless the lengths count tokens
-    has_class_labels: bool
     modalities: Ints | None = None  # a label for each example, if some lack a kind of input that others have
 
 
@@ -162,7 +161,7 @@ class DatasetLengths:
             (first,) = measuring.read_rows(readable, [0])
             batch = collator(Examples([copy.deepcopy(first)]))
         if not measuring.input_sizes(batch) or len(lengths) != len(dataset):  # the loader reports the second
-            return MeasuredDataset(dataset, lengths, first, None, 0, has_class_labels=False)
+            return MeasuredDataset(dataset, lengths, first, batch, inputs_per_length=None, sequences_per_example=0)
         if given is not None and given.ndim > 1:
             kinds = np.unique(given == 0, axis=0, return_inverse=True)[1].ravel()
         elif given is not None and "input_ids" in batch and (measuring.media_in(batch) or self.model_takes_media()):
@@ -176,9 +175,8 @@ class DatasetLengths:
         else:
             scale = _inputs_per_length(readable, given, length)
         is_in_tokens = counts_tokens and scale is not None and 0.5 < scale < 2
-        has_class_labels = isinstance(batch.get("labels"), torch.Tensor) and not batch["labels"].is_floating_point()
         sequences = batch["input_ids"].shape[:-1].numel() if is_in_tokens else 0
-        return MeasuredDataset(dataset, lengths, first, scale, sequences, has_class_labels, modalities)
+        return MeasuredDataset(dataset, lengths, first, batch, scale, sequences, modalities)
 
     def _in_pieces(self, dataset: Any, cut: Cut) -> Pieces:
         keep, max_length = cut

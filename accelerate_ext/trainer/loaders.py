@@ -15,7 +15,7 @@ from accelerate_ext.trainer.checkpoints import Choices
 from accelerate_ext.trainer.collators import TrainerCollator, collator_for
 from accelerate_ext.trainer.groups import group_options
 from accelerate_ext.trainer.lengths import DatasetLengths, MeasuredDataset
-from accelerate_ext.trainer.losses import bare_model
+from accelerate_ext.trainer.losses import bare_model, has_class_labels
 from accelerate_ext.trainer.measuring import Collator, Lengths, UnknownInputError
 from accelerate_ext.trainer.steps import needs_full_batches, stock_epoch, stock_sampling
 from rankwise.loading.bucket_loader import BucketLoader
@@ -33,6 +33,7 @@ from rankwise.takeover import StockEpoch, Takeover, take_over
 from rankwise.takeover.collator import probe_collator
 from rankwise.takeover.randomness import fixed_randomness
 from rankwise.takeover.samplers import Sampling
+from rankwise.training.loss_unit import tell_loss_unit
 
 _CUTS = {"split": "all", "truncate": "first"}  # our own values of `oversize`, and what `Pieces` keeps for each
 
@@ -72,9 +73,14 @@ class Loaders:
                 "This checkpoint is from version 0.1, which did not save the size of its steps, so the schedule would "
                 "change. Give the trainer the max_tokens that the run began with."
             )
-        make = self._over_stream if _is_stream(trainer.train_dataset) else self._over_indexed
-        takeover = make(options, saved, lowered_budget)
+        if _is_stream(trainer.train_dataset):
+            takeover, first_batch = self._over_stream(options, saved, lowered_budget), None
+        else:
+            collator = options["collate_fn"]
+            data = self._lengths.of_training(collator, is_given_dataset=self.is_given_dataset, cut=self._cut())
+            takeover, first_batch = self._over_indexed(data, options, saved, lowered_budget), data.first_batch
         takeover.loader.membership.bind(*self._ranks())
+        tell_loss_unit(takeover.loader, trainer.bucket_count.counter_in_advance(first_batch))
         return takeover
 
     def for_evaluation(self, dataset: Any, collator: Collator, *, may_split: bool) -> Loader[Any] | None:
@@ -96,9 +102,10 @@ class Loaders:
             loader.membership.bind(*self._ranks())
         return loader
 
-    def _over_indexed(self, options: dict[str, Any], saved: Choices | None, lowered_budget: Any) -> Takeover:
+    def _over_indexed(
+        self, data: MeasuredDataset, options: dict[str, Any], saved: Choices | None, lowered_budget: Any
+    ) -> Takeover:
         trainer, replicas = self._trainer, self._ranks()[0]
-        data = self._lengths.of_training(options["collate_fn"], is_given_dataset=self.is_given_dataset, cut=self._cut())
         self.inputs_per_length, self.has_modalities = data.inputs_per_length, data.modalities is not None
         sampling = replace(stock_sampling(trainer, data.dataset), shuffle=options.pop("shuffle", True))
         stock = stock_epoch(trainer, sampling, replicas)
@@ -113,6 +120,12 @@ class Loaders:
         dataloader = DataLoader(data.dataset, collate_fn=options.pop("collate_fn"), **workers)
         takeover = take_over(dataloader, data.lengths, sampling, stock, replicas=replicas, **options)
         takeover.notes += notes
+        if data.sequences_per_example and len(data.lengths) > 1 and not np.ptp(data.lengths, axis=0).any():
+            takeover.padding = replace(takeover.padding, follows_lengths=False)  # what is padded already is not seen
+            takeover.notes.append(
+                f"Every example has {show(data.lengths[0])} tokens as it is collated, so no padding can be saved. "
+                "If that includes padding, as from padding='max_length', pad each batch to its own longest instead."
+            )
         return takeover
 
     def _over_stream(self, options: dict[str, Any], saved: Choices | None, lowered_budget: Any) -> Takeover:
@@ -181,7 +194,7 @@ class Loaders:
             limits = PlanOptions(
                 options["max_tokens"], quadratic_length=options.get("quadratic_length"), buckets=shapes
             )
-            if not over_budget(data.lengths, limits).any() and data.has_class_labels:
+            if not over_budget(data.lengths, limits).any() and has_class_labels(data.first_batch):
                 options |= {"buckets": shapes, "oversize": "error"}
         if data.modalities is not None:
             options |= {"groups": data.modalities, "sync_groups": True}

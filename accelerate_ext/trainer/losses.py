@@ -50,9 +50,15 @@ class TrainerCount:
             counter = Counter(of_trl)
         else:
             # A CTC loss has one term for each recording, however many labels that has.
-            counter = Counter("labels" if _has_class_labels(batch) and ctc_reduction is None else "examples")
+            counter = Counter("labels" if has_class_labels(batch) and ctc_reduction is None else "examples")
         counter.shifts_labels = is_causal
         return counter
+
+    def counter_in_advance(self, first_batch: Any) -> Counter:
+        """The counter before training. A stream has no batch to show yet, but a language model's will have labels."""
+        if first_batch is None and self._kind_of_model()[0]:
+            first_batch = {"labels": torch.zeros(1, dtype=torch.long)}
+        return self.counter(first_batch)
 
     def num_items(self, batch: Any, step: StepInfo | None) -> torch.Tensor | None:
         """What to give the trainer as `num_items_in_batch`. As in the Trainer, a batch with no labels has none."""
@@ -60,7 +66,7 @@ class TrainerCount:
             return None
         counter = self.counter(batch)
         if counter.count is None:
-            counter.count = "labels" if _has_class_labels(batch) else "examples"
+            counter.count = "labels" if has_class_labels(batch) else "examples"
         terms = on_device(counter.prepare(batch, step)(), self._trainer.args.device, torch.float32)
         return torch.where(terms > 0, terms, 1)  # a sum of no terms is then 0, and not NaN
 
@@ -72,7 +78,7 @@ class TrainerCount:
     def has_several_losses(self, batch: Any) -> bool:
         """Whether a batch has labels for its tokens and also for whole examples, as for `BertForPreTraining`."""
         labels = [batch.get(name) for name in self._trainer.label_names]
-        return _has_class_labels(batch) and len({one.shape for one in labels if isinstance(one, torch.Tensor)}) > 1
+        return has_class_labels(batch) and len({one.shape for one in labels if isinstance(one, torch.Tensor)}) > 1
 
     def refuse_unknown(self, batch: Any, step: StepInfo) -> None:
         """Raises where "auto" would be a guess."""
@@ -120,7 +126,7 @@ def _has_learned_prompt(trainer: Any) -> bool:
     return config is not None and config.is_prompt_learning and config.peft_type not in ("PREFIX_TUNING", "CARTRIDGE")
 
 
-def _has_class_labels(batch: Any) -> bool:
+def has_class_labels(batch: Any) -> bool:
     """Whether the labels are token ids or classes, as against the targets of a regression or of several flags."""
     labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
     return isinstance(labels, torch.Tensor) and not labels.is_floating_point() and labels.dtype != torch.bool

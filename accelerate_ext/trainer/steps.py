@@ -1,11 +1,13 @@
 """What the stock trainer's loader would draw in an epoch, and how many batches each rank would get of that."""
 
+import inspect
 from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import BatchSampler
 
 from accelerate_ext.trainer import embeddings, internals, trl_trainers
+from accelerate_ext.trainer.losses import bare_model
 from rankwise.planning.arrays import divide_up
 from rankwise.sources.mix import Mix
 from rankwise.takeover import StockEpoch
@@ -46,4 +48,9 @@ def stock_epoch(trainer: Any, sampling: Sampling, replicas: int) -> StockEpoch:
 
 def needs_full_batches(trainer: Any) -> bool:
     """Whether the loss compares the examples of a batch, so that a batch's size is a part of what is learned."""
-    return embeddings.compares_examples(trainer) or trl_trainers.compares_pairs(trainer)
+    return embeddings.compares_examples(trainer) or trl_trainers.compares_pairs(trainer) or _is_contrastive(trainer)
+
+
+def _is_contrastive(trainer: Any) -> bool:
+    """CLIP and its kin take `return_loss` in place of labels, and score each text against the batch's other rows."""
+    return {"return_loss", "input_ids"} <= inspect.signature(bare_model(trainer).forward).parameters.keys()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from accelerate_ext.trainer.overriding import overridden
+from rankwise.extras import require_names
 from rankwise.loading.fields import IGNORED_LABEL
 from rankwise.training.counts import Count
 
@@ -37,7 +38,7 @@ def loss_count(trainer: Any) -> Count:
         ValueError: If the loss has such a part, but that cannot be told apart from the rest.
     """
     name = trl_name(trainer)
-    if name == "DPOTrainer" and "sft" in trainer.loss_types:
+    if name == "DPOTrainer" and "sft" in _dpo_losses(trainer):
         tokens = _chosen_answer_tokens
     elif name == "ORPOTrainer" or (name == "CPOTrainer" and trainer.cpo_alpha != 0):
         tokens = _FIGURE_COUNTS[name]["nll_loss"]
@@ -90,7 +91,12 @@ class _NotingWeight:
 
 def compares_pairs(trainer: Any) -> bool:
     """Whether a pair's loss depends on the other pairs of its batch."""
-    return trl_name(trainer) == "DPOTrainer" and bool(_SORTING_LOSSES & set(trainer.loss_types))
+    return trl_name(trainer) == "DPOTrainer" and bool(_SORTING_LOSSES & set(_dpo_losses(trainer)))
+
+
+def _dpo_losses(trainer: Any) -> list[str]:
+    require_names("trl", trainer, ["loss_types", "loss_weights"])
+    return trainer.loss_types
 
 
 def figure_counts(trainer: Any) -> dict[str, BatchCount]:

@@ -1,4 +1,4 @@
-"""sentence-transformers, whose losses mostly compare the examples of a batch."""
+"""sentence-transformers and CLIP, whose losses compare the examples of a batch."""
 
 from collections import Counter
 
@@ -10,9 +10,20 @@ from accelerate.utils import gather_object
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accelerate_ext import bucketed
+from accelerate_ext import PadCollator, bucketed
 from rankwise.takeover.duplicates import without_duplicates
-from tests.trainers.harness import NO_DROPOUT, SMALL, all_examples, arguments, make, on_ranks, token_ids, train
+from tests.trainers.harness import (
+    NO_DROPOUT,
+    SMALL,
+    all_examples,
+    arguments,
+    joined_steps,
+    make,
+    on_ranks,
+    token_ids,
+    train,
+    trainer_for,
+)
 from tests.trainers.test_libraries import tokenizer
 
 
@@ -65,6 +76,10 @@ def _all_cases(folder):
         assert cached_batches == batches
         torch.testing.assert_close(found[0]["gradients"], plain[0]["gradients"], rtol=1e-3, atol=1e-4)
 
+    # The ranks' last batches differ in size, and so in their mini-batches, and on two ranks one is a filler.
+    uneven, cached_uneven = (run(pairs.select(range(39)), loss)[0] for loss in (in_batch, cached))
+    torch.testing.assert_close(cached_uneven[0]["gradients"], uneven[0]["gradients"], rtol=1e-3, atol=1e-4)
+
     repeated = pairs.map(lambda row, index: {"anchor": pairs[index // 3]["anchor"]}, with_indices=True)
     ranks, batches = run(repeated, in_batch, {"batch_sampler": "no_duplicates"})
     assert all_examples(ranks) == list(range(48))
@@ -81,7 +96,9 @@ def _all_cases(folder):
     assert all_examples(ranks) == list(range(64))
     assert all(len(set(np.searchsorted([31, 44], batch, side="right"))) == 1 for batch in batches)
     assert sorted(map(len, batches)) == [1, 1, 2] + [6] * 10
-    assert len(ranks[0]["steps"]) == trainer(several(), one_each, kind=SentenceTransformerTrainer).train().global_step
+    assert len(ranks[0]["steps"]) == -(-13 // len(ranks))
+    if len(ranks) == 1:  # on several ranks the stock trainer drops each dataset's last examples
+        assert trainer(several(), one_each, kind=SentenceTransformerTrainer).train().global_step == 13
     for settings in ({"multi_dataset_batch_sampler": "round_robin"}, {"batch_sampler": "group_by_label"}):
         with pytest.raises(ValueError, match="batch_sampler"):
             trainer(several(), one_each, settings)
@@ -93,3 +110,24 @@ def test_batches_are_full_of_one_dataset_and_without_duplicates(tmp_path, world)
     make("BertModel", **SMALL | NO_DROPOUT).save_pretrained(tmp_path)
     tokenizer().save_pretrained(tmp_path)
     on_ranks(_all_cases, world, tmp_path)
+
+
+def _captions(folder, resume=None):
+    def collate(rows):
+        return {**PadCollator()(rows), "return_loss": True}
+
+    text = SMALL | {"bos_token_id": 1, "eos_token_id": 2}
+    model = make("CLIPModel", text_config=text, vision_config=SMALL | {"image_size": 4, "patch_size": 4})
+    rows = [{"input_ids": ids, "pixel_values": torch.randn(3, 4, 4)} for ids in token_ids(50)]
+    args = arguments(folder, per_device_train_batch_size=6, save_steps=2)
+    return train(trainer_for(model, rows, args, data_collator=collate, max_tokens=None), resume)
+
+
+@pytest.mark.slow
+def test_a_contrastive_models_batches_keep_their_size_after_a_resume_on_more_ranks(tmp_path):
+    whole = on_ranks(_captions, 1, tmp_path / "whole")
+    resumed = on_ranks(_captions, 3, tmp_path / "again", tmp_path / "whole/checkpoint-2")
+    assert sorted(map(len, whole[0]["batches"])) == [2] + [6] * 8
+    assert joined_steps(resumed) == joined_steps(whole)[2:]
+    batches = [sorted(batch) for rank in resumed for batch in rank["batches"]]
+    assert sorted(batches) == sorted(map(sorted, whole[0]["batches"][2:]))

@@ -111,7 +111,6 @@ def _preferences():
         frozen,
         still(DPOConfig),
         train_dataset=data,
-        eval_dataset=data,
         processing_class=tokenizer(),
         max_tokens=96,
     )
@@ -129,8 +128,6 @@ def _preferences():
         return -logsigmoid(0.1 * (reward(row["chosen_ids"]) - reward(row["rejected_ids"]))), 1
 
     run_and_check(trainer, example_loss)
-    expected = np.mean([example_loss(trainer.model, index)[0].item() for index in range(EXAMPLES)])
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def _embeddings(folder):

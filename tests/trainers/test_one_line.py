@@ -1,6 +1,9 @@
 """The same script, without the line and with it."""
 
+import contextlib
+import io
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +15,20 @@ from transformers import HfArgumentParser, Trainer, TrainerCallback, TrainingArg
 
 from accelerate_ext import BucketTrainer, PadCollator, bucketed
 from accelerate_ext.trainer import BucketingArguments
-from tests.trainers.harness import all_examples, arguments, llama, on_ranks, texts, train, trainer_for
+from rankwise.training import timer
+from tests.trainers.harness import (
+    all_examples,
+    arguments,
+    classes,
+    classifier,
+    llama,
+    on_ranks,
+    texts,
+    train,
+    trainer_for,
+)
 from tests.trainers.test_options import inputs_of
+from tests.tuning.clock import Clock
 
 EXAMPLES = 53
 SCRIPT = {
@@ -24,6 +39,7 @@ SCRIPT = {
     "eval_steps": 0.4,
     "save_steps": 0.3,
     "save_only_model": True,
+    "per_device_eval_batch_size": 3,
 }
 VARIANTS = [
     {},
@@ -109,6 +125,59 @@ def _real_tokens():
 
 def test_step_tokens_counts_real_tokens():
     on_ranks(_real_tokens, 1)
+
+
+def _padded_already():
+    rows = [{key: (values * 10)[:30] for key, values in row.items()} for row in texts(6)]
+    train(trainer_for(llama(), rows, max_tokens=None))
+
+
+def test_the_line_says_when_there_is_no_padding_to_save(capsys):
+    on_ranks(_padded_already, 1)
+    printed = capsys.readouterr().out
+    assert "Every example has 30 tokens" in printed
+    assert "Padding goes" not in printed
+
+
+def _loss_units():
+    def unit(model, rows):
+        return trainer_for(model, rows, max_tokens=None).get_train_dataloader().source.options.loss_unit
+
+    assert unit(llama(), texts(30)) == "tokens"
+    assert unit(classifier(), classes(30)) == "examples"
+
+
+def test_steps_are_made_fair_in_the_unit_of_the_loss():
+    on_ranks(_loss_units, 1)
+
+
+def _timed(folder):
+    """Each forward pass moves the clock as if attention were half the work at a length of 10."""
+    clock = timer.time = Clock(10)
+
+    def run(name, resume=None):
+        args = arguments(folder / name, num_train_epochs=2, per_device_train_batch_size=4, save_steps=70)
+        trainer = trainer_for(llama(), texts(400, longest=60), args, max_tokens=None, bucketing=options)
+        trainer.model.register_forward_pre_hook(
+            lambda _, __, batch: clock.forward({"tokens": batch["input_ids"]}), with_kwargs=True
+        )
+        return train(trainer, resume)
+
+    options = {"quadratic_length": "auto"}
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        whole = run("whole")
+        clock.cost = np.asarray  # a resume must not measure again
+        resumed = run("again", folder / "whole/checkpoint-70")
+    assert resumed["steps"] == whole["steps"][70:]
+    return {**whole, "printed": printed.getvalue()}
+
+
+@pytest.mark.slow
+def test_the_cost_of_attention_is_timed_once_and_the_steps_are_kept(tmp_path):
+    ranks = on_ranks(_timed, 2, tmp_path)
+    assert len(ranks[0]["steps"]) == 100
+    assert all_examples(ranks) == sorted([*range(400)] * 2)
+    assert re.findall(r"give quadratic_length=(\S+)", ranks[0]["printed"]) == ["10"]
 
 
 def _own_samplers():

@@ -206,6 +206,12 @@ def test_what_would_go_wrong_is_refused(settings, options, message):
         train(trainer_for(llama(), texts(12), arguments(**settings), **options))
 
 
+def test_it_is_an_error_if_every_label_is_masked():
+    rows = [{**row, "labels": [-100] * len(row["labels"])} for row in texts(12)]
+    with pytest.raises(ValueError, match="Every label is masked"):
+        train(trainer_for(llama(), rows, max_tokens=None))
+
+
 @pytest.mark.parametrize("method", ["get_train_dataloader", "get_batch_samples"])
 def test_a_class_that_makes_its_own_batches_is_refused(method):
     with pytest.raises(TypeError, match="in its own way"):

@@ -32,10 +32,10 @@ def _run(folder, resume=None, settings=None, options=None):
     return train(trainer_for(classifier(), classes(EXAMPLES), args, **{"max_tokens": 96} | (options or {})), resume)
 
 
-def assert_goes_on(resumed, whole, *, at):
+def assert_goes_on(resumed, whole, *, at, tolerance=1e-9):
     assert joined_steps(resumed) == joined_steps(whole)[at:]
     assert resumed[0]["rates"] == pytest.approx(whole[0]["rates"])  # the log's history is resumed too
-    assert relative_error(resumed[0]["weights"], whole[0]["weights"]) < 1e-9
+    assert relative_error(resumed[0]["weights"], whole[0]["weights"]) < tolerance
     assert resumed[0]["epoch"] == whole[0]["epoch"]
 
 
@@ -95,7 +95,7 @@ def test_released_checkpoints_resume_whole_and_with_their_steps(tmp_path):
         for epoch in (steps[: len(steps) // 2], steps[len(steps) // 2 :]):
             assert sorted(index for step in epoch for index in step) == list(range(60)), (name, options)
         assert resumed[0]["rates"] == pytest.approx(unbroken[0]["rates"]), (name, options)
-        assert_goes_on(again, resumed, at=2)
+        assert_goes_on(again, resumed, at=2, tolerance=1e-6)  # this model is in float32
         saved = json.loads((tmp_path / f"{number}/checkpoint-4/trainer_state.json").read_text())
         assert "rankwise" not in saved["stateful_callbacks"]  # which would be stale
 
