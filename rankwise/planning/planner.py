@@ -85,9 +85,12 @@ class Planner:
         self._first = kept or own  # what the run began with
         self._is_own = self._first == own and options.step_tokens is None
         self._first_options = first_options(options, kept, len(lengths))
+        if (done is not None or rows_left is not None) and not is_whole_epoch:
+            self._first_options = replace(self._first_options, epoch_batches=None)  # `rows_left` says what is left
         self._replicas = replicas
         self._mix = mix
-        self._is_whole_epoch = is_whole_epoch
+        # A measured time comes in the middle of an epoch, whose length the training loop has read already.
+        self._must_meet_rows = is_whole_epoch or options.measured_time is not None
 
         self._examples = item_examples(lengths, options)
         if self._examples is not None:
@@ -177,7 +180,7 @@ class Planner:
         if rows_left is None or rows_left == chooser.rows:
             return chooser
         is_near = abs(chooser.rows - rows_left) <= _NEAR_SHARE * rows_left + _NEAR_STEPS * chooser.accumulation
-        return Chooser(*arguments, mix=self._mix, rows=rows_left) if is_near or self._is_whole_epoch else chooser
+        return Chooser(*arguments, mix=self._mix, rows=rows_left) if is_near or self._must_meet_rows else chooser
 
     def _cutter_for(self, chooser: Chooser, rows_a_step: int | None) -> Cutter:
         lengths, groups, options = self._cut_lengths, self._cut_groups, self._options

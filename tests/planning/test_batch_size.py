@@ -142,3 +142,10 @@ def test_dropping_oversize_examples_changes_no_other_step_of_a_mix():
 def test_sizes_that_cannot_be_met_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         DistributedBucketSampler([10] * 20, **options)
+
+
+@pytest.mark.parametrize("measured_time", [None, TimeRates(1, 0.01)])
+def test_the_rest_of_an_epoch_of_so_many_batches_takes_the_steps_that_are_left(measured_time):
+    lengths, options = TEXT[:400], PlanOptions(batch_size=4, epoch_batches=50, measured_time=measured_time)
+    done = np.arange(400) < 240
+    assert Planner(lengths, options, 2, done, rows_a_step=1, rows_left=21).steps == 21
