@@ -275,4 +275,5 @@ class StepSize:
             batch_size=self.batch_size,
             max_batch_size=self.max_batch_size if has_batch_size else options.max_batch_size,
             epoch_batches=self.epoch_batches,
+            row_length=0.0 if self.batch_size is None else options.row_length,  # a budget's steps counted no rows
         )

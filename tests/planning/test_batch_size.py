@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rankwise import BucketLoader, DistributedBucketSampler, Mix
-from rankwise.planning import Planner, PlanOptions, TimeRates, as_lengths, mates_again, measure_plan, skew
+from rankwise.planning import Planner, PlanOptions, StepSize, TimeRates, as_lengths, mates_again, measure_plan, skew
 from tests.planning.test_steps import optimizer_steps
 
 RNG = np.random.default_rng(31)
@@ -149,3 +149,9 @@ def test_the_rest_of_an_epoch_of_so_many_batches_takes_the_steps_that_are_left(m
     lengths, options = TEXT[:400], PlanOptions(batch_size=4, epoch_batches=50, measured_time=measured_time)
     done = np.arange(400) < 240
     assert Planner(lengths, options, 2, done, rows_a_step=1, rows_left=21).steps == 21
+
+
+def test_steps_that_were_sized_by_a_budget_are_kept_whatever_a_row_holds():
+    lengths, kept = TEXT[:400], StepSize(replicas=2, accumulation=1, max_tokens=4096)
+    resumed = Planner(lengths, PlanOptions(batch_size=8, row_length=10_000), 2, kept=kept)
+    assert -(-resumed.steps // resumed.accumulation) == Planner(lengths, PlanOptions(4096), 2).steps
