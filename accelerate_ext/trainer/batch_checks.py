@@ -52,7 +52,8 @@ class BatchChecks:
         scale = loaders.inputs_per_length if media_in(batch) or loaders.has_modalities else 1.0
         if scale is not None:
             check_size(sum(sizes) / scale, examples, options)
-        self._trainer.bucket_count.refuse_unknown(batch, step)
+        count = self._trainer.bucket_count
+        count.refuse_unknown(count.counter(batch), batch, step)
 
 
 def check_model_if_packed(trainer: Any, model: Any, loader: Loader[Any], batch: Any) -> None:

@@ -11,6 +11,7 @@ from accelerate_ext.trainer import internals
 from accelerate_ext.trainer.embeddings import is_embedding_trainer
 from accelerate_ext.trainer.losses import bare_model
 from accelerate_ext.trainer.measuring import Collator
+from rankwise.loading.loader_collator import LoaderCollator
 from rankwise.loading.pack_collator import PackCollator
 from rankwise.loading.pad_collator import PadCollator
 from rankwise.sources.workers import Examples
@@ -22,6 +23,7 @@ class TrainerCollator:
 
     def __init__(self, collator: Collator, column_filter: Callable[[list[Any]], list[Any]]) -> None:
         self.collator = collator
+        self.keeps_order = LoaderCollator(collator, None).keeps_order
         self._column_filter = column_filter
 
     def __call__(self, examples: Any) -> Any:

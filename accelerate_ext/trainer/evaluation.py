@@ -25,6 +25,7 @@ from rankwise.loading.loader_collator import marks_borders
 from rankwise.loading.pad_collator import PadCollator
 from rankwise.progress import print_once
 from rankwise.state.position import Position, StepInfo
+from rankwise.training.counts import read
 from rankwise.training.predictions import Results, map_tensors, split_by_example
 
 _MAKERS_OF_FIGURES = {"compute_loss", "prediction_step"}
@@ -132,7 +133,7 @@ class BucketedEvaluation:
     def _add_loss(self, loss: torch.Tensor, batch: Any, step: StepInfo) -> None:
         count = self._trainer.bucket_count
         counter = count.counter(batch)
-        terms = len(step.indices) if counter.count is None else counter.prepare(batch, step)()
+        terms = len(step.indices) if counter.count is None else read(counter.prepare(batch, step)())
         self._losses.add([(count.as_mean(loss.detach().mean(), step), 0 if step.filler else terms)])
         self._has_loss = True
 

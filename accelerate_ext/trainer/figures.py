@@ -12,7 +12,8 @@ from rankwise.planning.arrays import Floats
 from rankwise.progress.throughput import Throughput
 from rankwise.state.position import StepInfo
 from rankwise.training.background import on_device
-from rankwise.training.counts import Number
+
+_MOST_UNSUMMED = 256  # batches
 
 
 class LossSum:
@@ -20,25 +21,32 @@ class LossSum:
 
     def __init__(self, *, skips_nan: bool) -> None:
         self._skips_nan = skips_nan
+        self._unsummed: list[list[Mean]] = []  # summing many at once spares each step several tensor operations
         self._sums: torch.Tensor | None = None
 
     def add(self, parts: list[Mean]) -> None:
         """Takes one batch's mean and count for each part of the loss."""
-        sums = torch.stack([self._weighted(loss, terms) for loss, terms in parts])
-        self._sums = sums if self._sums is None else self._sums + sums
+        self._unsummed.append(parts)
+        if len(self._unsummed) >= _MOST_UNSUMMED:
+            self._sum_up()
 
     def take(self) -> Floats:
         """All ranks' summed loss and count since the last call, in a row for each part. Every rank must call."""
+        if self._unsummed:
+            self._sum_up()
         own = [[0.0, 0.0]] if self._sums is None else self._sums.tolist()
         self._sums = None
         return sum(map(np.array, gather_objects(own)), start=np.zeros((1, 2)))
 
-    def _weighted(self, loss: torch.Tensor, terms: Number) -> torch.Tensor:
-        dtype = torch.float64 if loss.device.type == "cpu" else torch.float32
-        loss = loss.reshape(()).to(dtype)
-        count = on_device(terms, loss.device, dtype)
-        counts = (count > 0) & (loss.isfinite() | (not self._skips_nan))
-        return torch.where(counts, torch.stack([loss * count, count]), 0)
+    def _sum_up(self) -> None:
+        batches, self._unsummed = self._unsummed, []
+        losses = torch.stack([loss.reshape(()) for parts in batches for loss, _ in parts]).view(len(batches), -1)
+        dtype = torch.float64 if losses.is_cpu else torch.float32
+        on_host = torch.tensor([[count for _, count in parts] for parts in batches], dtype=dtype, device="cpu")
+        counts = on_device(on_host, losses.device, dtype)
+        is_counted = (counts > 0) & (losses.isfinite() | (not self._skips_nan))
+        sums = torch.where(is_counted[..., None], torch.stack([losses * counts, counts], dim=-1), 0).sum(dim=0)
+        self._sums = sums if self._sums is None else self._sums + sums
 
 
 def mean_of(sums: Floats) -> float:

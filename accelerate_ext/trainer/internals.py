@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from transformers import Trainer
 
 from rankwise.extras import require_names
@@ -114,6 +115,21 @@ def trl_figure_lists(trainer: Any, mode: str) -> dict[str, list[Any]]:
 def has_users_scheduler(trainer: Any) -> bool:
     """Whether the learning-rate scheduler was built by the user, and not by the Trainer."""
     return trainer.lr_scheduler is not None and not trainer._created_lr_scheduler
+
+
+def average_unsharded_gradients(trainer: Any) -> None:
+    """Averages the gradients of adapters that were added to a model after it was loaded sharded.
+
+    The Trainer does so only for those that a step's last batch has used, and a batch without images leaves some out.
+    """
+    for parameter in trainer.model.parameters():
+        if getattr(parameter, "_replicated_grad_hook_registered", False) and parameter.grad is not None:
+            dist.all_reduce(parameter.grad, op=dist.ReduceOp.AVG)
+
+
+def is_loaded_sharded(trainer: Any) -> bool:
+    """Whether transformers sharded the model as it loaded it, which version 5.6 cannot."""
+    return getattr(trainer, "is_distributed_loading_by_transformers", False)
 
 
 def without_unused_columns(trainer: Any, dataset: Any) -> Any:

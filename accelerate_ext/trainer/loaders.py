@@ -53,6 +53,7 @@ class Loaders:
     def __init__(self, trainer: Any, lengths: Lengths | None, options: dict[str, Any]) -> None:
         self.is_given_dataset = True  # whether the trainer kept the dataset that an array of lengths was made for
         self.choices = Choices()  # for the latest training loader
+        self.max_tokens: Any = None  # that loader's, without what it adds for images and the like
         self.has_modalities = False  # whether some training examples lack a kind of input that others have
         self.inputs_per_length: float | None = None  # such as audio samples for each second of the user's lengths
         self._trainer = trainer
@@ -79,6 +80,7 @@ class Loaders:
             collator = options["collate_fn"]
             data = self._lengths.of_training(collator, is_given_dataset=self.is_given_dataset, cut=self._cut())
             takeover, first_batch = self._over_indexed(data, options, saved, lowered_budget), data.first_batch
+        self.max_tokens = options.get("max_tokens")
         takeover.loader.membership.bind(*self._ranks())
         tell_loss_unit(takeover.loader, trainer.bucket_count.counter_in_advance(first_batch))
         return takeover

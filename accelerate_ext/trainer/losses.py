@@ -17,12 +17,11 @@ from accelerate_ext.trainer import trl_trainers
 from accelerate_ext.trainer.overriding import overridden
 from rankwise.loading.loader import Loader
 from rankwise.state.position import StepInfo
-from rankwise.training.background import on_device
-from rankwise.training.counts import Count, Counter, Number, shifts_labels
+from rankwise.training.counts import Count, Counter, read, shifts_labels
 from rankwise.training.parts import parts_of, sum_of_parts
 from rankwise.training.weights import LossWeights
 
-Mean = tuple[torch.Tensor, Number]  # a loss, or one part of it, and the count that it is a mean over
+Mean = tuple[torch.Tensor, float]  # a loss, or one part of it, and the count that it is a mean over
 
 
 def bare_model(trainer: Any) -> Any:
@@ -43,16 +42,9 @@ class TrainerCount:
 
     def counter(self, batch: Any) -> Counter:
         """The counter for batches like this one."""
-        is_causal, ctc_reduction = self._kind_of_model()
         if self.given != "auto":
-            counter = Counter(self.given)
-        elif (of_trl := trl_trainers.loss_count(self._trainer)) is not None:
-            counter = Counter(of_trl)
-        else:
-            # A CTC loss has one term for each recording, however many labels that has.
-            counter = Counter("labels" if has_class_labels(batch) and ctc_reduction is None else "examples")
-        counter.shifts_labels = is_causal
-        return counter
+            return self._counter_of(self.given)
+        return self._counter_of(trl_trainers.loss_count(self._trainer) or self._usual_count(batch))
 
     def counter_in_advance(self, first_batch: Any) -> Counter:
         """The counter before training. A stream has no batch to show yet, but a language model's will have labels."""
@@ -60,15 +52,18 @@ class TrainerCount:
             first_batch = {"labels": torch.zeros(1, dtype=torch.long)}
         return self.counter(first_batch)
 
-    def num_items(self, batch: Any, step: StepInfo | None) -> torch.Tensor | None:
-        """What to give the trainer as `num_items_in_batch`. As in the Trainer, a batch with no labels has none."""
+    def num_items(self, batch: Any, step: StepInfo | None, terms: float | None = None) -> torch.Tensor | None:
+        """What to give the trainer as `num_items_in_batch`. As in the Trainer, a batch with no labels has none.
+
+        `terms` is the batch's count, where the caller has it already.
+        """
         if "labels" not in batch:
             return None
-        counter = self.counter(batch)
-        if counter.count is None:
-            counter.count = "labels" if has_class_labels(batch) else "examples"
-        terms = on_device(counter.prepare(batch, step)(), self._trainer.args.device, torch.float32)
-        return torch.where(terms > 0, terms, 1)  # a sum of no terms is then 0, and not NaN
+        if terms is None or self.given is None:
+            counter = self._counter_of(self._usual_count(batch)) if self.given is None else self.counter(batch)
+            terms = read(counter.prepare(batch, step)())
+        # It is filled in on the device, as a copy would make the host wait. With 1, a sum of no terms is 0, not NaN.
+        return torch.full((), terms or 1.0, device=self._trainer.args.device)
 
     def as_mean(self, loss: torch.Tensor, step: StepInfo) -> torch.Tensor:
         """The loss as a mean over what is counted. Many speech models sum theirs by default."""
@@ -80,8 +75,8 @@ class TrainerCount:
         labels = [batch.get(name) for name in self._trainer.label_names]
         return has_class_labels(batch) and len({one.shape for one in labels if isinstance(one, torch.Tensor)}) > 1
 
-    def refuse_unknown(self, batch: Any, step: StepInfo) -> None:
-        """Raises where "auto" would be a guess."""
+    def refuse_unknown(self, counter: Counter, batch: Any, step: StepInfo) -> None:
+        """Raises where "auto" has chosen this counter by a guess."""
         if self.given != "auto":
             return
         if self.has_several_losses(batch):
@@ -90,7 +85,7 @@ class TrainerCount:
                 "things, so one weight cannot be right for all. Use the trainer without bucketed, or say with count= "
                 "which of them is to be exact, as in count='labels'."
             )
-        if self.counter(batch).count != "examples":
+        if counter.count != "examples":
             return
         if step.rows > len(step.indices):
             raise ValueError(
@@ -105,6 +100,15 @@ class TrainerCount:
                 "over, and a guess would bias the model. Give the trainer count='examples', or a function such as "
                 "count=lambda batch: batch['attention_mask'][:, 1:].sum()."
             )
+
+    def _usual_count(self, batch: Any) -> Count:
+        # A CTC loss has one term for each recording, however many labels that has.
+        return "labels" if has_class_labels(batch) and self._kind_of_model()[1] is None else "examples"
+
+    def _counter_of(self, count: Count) -> Counter:
+        counter = Counter(count)
+        counter.shifts_labels = self._kind_of_model()[0]
+        return counter
 
     def _kind_of_model(self) -> tuple[bool, str | None]:
         """Whether the model shifts its labels, and how it reduces a CTC loss if it has one."""
@@ -146,29 +150,33 @@ class TrainerLoss:
         self._in_hand: _InHand | None = None
 
     @contextmanager
-    def weighing(self, batch: Any, loader: Loader[Any], step: StepInfo) -> Iterator[None]:
-        """Goes around a batch's `training_step`. It raises if the loss has gone around the weights."""
-        self._count.refuse_unknown(batch, step)
+    def weighing(self, batch: Any, loader: Loader[Any], step: StepInfo) -> Iterator[torch.Tensor | None]:
+        """Goes around a batch's `training_step`, and gives its `num_items_in_batch`.
+
+        It raises if the loss has gone around the weights.
+        """
         if self._weights is None:
             self._weights = LossWeights(None)
             self._weights.counter = self._count.counter(batch)
         counter, accumulation = self._weights.counter, self._trainer.args.gradient_accumulation_steps
+        self._count.refuse_unknown(counter, batch, step)
         # The Trainer reports the loss itself, so the weights need not know where a step ends.
         self._weights.begin_batch(batch, [(loader, step)], accumulation=accumulation, ends_step=False)
         # It is counted now, before `compute_loss` can take its labels out.
-        counts = [0.0] * len(counter.parts) if step.filler else counter.prepare_parts(batch, len(step.indices))()
-        replicas = loader.membership.ranks()[0]
-        if (size := loader.sizing.in_use(replicas)) is not None:
-            accumulation = size.accumulation * size.replicas / replicas  # cutting a step does not change its size
+        counts = [read(count) for count in counter.prepare_parts(batch, len(step.indices))()]
+        num_items = self._count.num_items(batch, step, counts[0])
+        if step.filler:
+            counts = [0.0] * len(counts)
+        divided_by = _first_accumulation(loader, accumulation) if self._count.given is None else 1
         self.is_in_stock_step = False
         self._trainer.current_gradient_accumulation_steps = 1  # so that the loss stays this batch's own mean
         with (
             overridden(self._trainer.args, "gradient_accumulation_steps", 1),  # by which a user's own step may divide
             trl_trainers.token_means(self._trainer) if self._has_token_part else nullcontext([]) as token_means,
         ):
-            in_hand = self._in_hand = _InHand(step, counts, accumulation, token_means)
+            in_hand = self._in_hand = _InHand(step, counts, divided_by, token_means)
             try:
-                yield
+                yield num_items
             finally:
                 self._in_hand = None
         if not in_hand.backward_passes:
@@ -198,9 +206,16 @@ class TrainerLoss:
             self._report([(mean.detach(), count) for mean, count in zip(means, batch.counts, strict=True)])
         batch.backward_passes += 1
         if self._count.given is None:
-            weighted = weighted / batch.accumulation  # as the Trainer would have
+            weighted = weighted / batch.divided_by
         weights.weigh(weighted)
         stock_backward(weighted, **options)
+
+
+def _first_accumulation(loader: Loader[Any], accumulation: int) -> float:
+    """The accumulation that the run began with, shared among the present ranks. Cutting a step does not change it."""
+    replicas = loader.membership.ranks()[0]
+    size = loader.sizing.in_use(replicas)
+    return accumulation if size is None else size.accumulation * size.replicas / replicas
 
 
 @dataclass
@@ -208,7 +223,7 @@ class _InHand:
     """The batch that is being trained."""
 
     step: StepInfo
-    counts: list[Number]  # for each part of its loss
-    accumulation: float  # that of the run's first batches, shared among the present ranks
+    counts: list[float]  # for each part of its loss
+    divided_by: float  # under count=None, as the Trainer would have divided it
     token_means: list[torch.Tensor]  # the terms of a preference loss that are means over tokens
     backward_passes: int = 0

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
+from accelerate_ext.trainer.internals import is_loaded_sharded
 from accelerate_ext.trainer.steps import needs_full_batches
 from rankwise.distributed.collectives import gather_objects
 from rankwise.state.position import StepInfo
@@ -21,7 +22,7 @@ class MemoryWatch:
         self.is_reducing = False  # whether a backward pass that reduces gradients over the ranks is under way
         self._is_on = trainer.args.auto_find_batch_size
         self._has_peers = trainer.accelerator.num_processes > 1
-        self._is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        self._is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_loaded_sharded(trainer)
         self._has_full_batches = needs_full_batches(trainer)
         self._problems: list[str | None] = []
 

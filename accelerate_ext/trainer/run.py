@@ -156,9 +156,8 @@ class TrainingRun:
         trainer = self.trainer
         step = self.step = self._waiting.popleft()
         self._is_in_batch = True
-        num_items = trainer.bucket_count.num_items(inputs, step)
         with (
-            self.loss.weighing(inputs, self.loader, step),
+            self.loss.weighing(inputs, self.loader, step) as num_items,
             uneven_batch(trainer, step, before_gathering=self.memory.meet) as gather,
             self.figures.of_trl.recording(inputs, step, gather),
         ):
@@ -208,10 +207,9 @@ class TrainingRun:
 
     def lower_budget(self) -> None:
         """Goes on from the last optimizer step with half the budget, and with the same steps."""
-        options = self.loader.source.options
-        assert options is not None
         assert self.step is not None
-        too_much = options.max_tokens or self.step.padded_length / self.loader.membership.ranks()[0]
+        mean_batch = self.step.padded_length / self.loader.membership.ranks()[0]
+        too_much = self.trainer.bucket_loaders.max_tokens or mean_batch
         budget = (np.asarray(too_much) / 2).tolist()
         print_once(f"rankwise: memory ran out, so max_tokens goes from {show(too_much)} to {show(budget)}.")
         position = self.loader.state_dict()
@@ -249,6 +247,9 @@ class TrainingRun:
         self.memory.is_reducing = not self._waiting
         self.loss.backward(stock_backward, loss, **options)
         self.memory.is_reducing = False
+        may_have_skipped = self.trainer.bucket_loaders.has_modalities and len(self._window) > 1
+        if may_have_skipped and not self._waiting and internals.is_loaded_sharded(self.trainer):
+            internals.average_unsharded_gradients(self.trainer)
 
     def _read(self, *, is_followed: bool) -> Generator[Any, None, None]:
         with closing(self.loader.read(self.loader.start)) as batches:

@@ -29,8 +29,17 @@ def recipe():
     return names["model"], names["collate"], names["rows"]
 
 
-def run_and_check(model, **options):
-    reference, collate, rows = recipe()
+def with_adapters(model):
+    """They are in the vision tower too, and FSDP does not manage them."""
+    from peft import LoraConfig
+
+    torch.manual_seed(0)
+    model.add_adapter(LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False))
+    return model
+
+
+def run_and_check(model, reference=None, **options):
+    plain, collate, rows = recipe()
     has_image = []
     model.register_forward_pre_hook(lambda _, __, batch: has_image.append("pixel_values" in batch), with_kwargs=True)
     ranks = gather_object([train(BucketTrainer(model, arguments(**SETTINGS), collate, rows, **options))])
@@ -43,7 +52,7 @@ def run_and_check(model, **options):
         labels = batch.pop("labels")[0, 1:]
         return cross_entropy(model(**batch).logits[0, :-1], labels, reduction="sum"), int((labels != -100).sum())
 
-    check_gradients(ranks, reference, example_loss, len(rows), 1e-4)
+    check_gradients(ranks, reference or plain, example_loss, len(rows), 1e-4)
     return len(ranks[0]["steps"])
 
 
@@ -62,6 +71,7 @@ def _under_trl():
     from trl import SFTConfig, SFTTrainer
 
     words = tokenizer()
+    words.add_tokens("<turn>", special_tokens=True)
     words.image_token = "<turn>"  # its id is the recipe's image token
     images = CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8)
     template = (
@@ -89,10 +99,16 @@ def _on_two_ranks(folder):
     assert run_and_check(recipe()[0]) == stock_steps
     _with_given_lengths()
     _under_trl()
-    sharded = type(recipe()[0]).from_pretrained(folder, distributed_config=DistributedConfig(fsdp_size=2))
-    sharded.model.vision_tower.post_layernorm.requires_grad_(False)
-    assert any(isinstance(module, FSDPModule) for module in sharded.model.vision_tower.modules())
-    assert run_and_check(sharded) == stock_steps
+
+    def sharded():
+        config = DistributedConfig(fsdp_size=2, fsdp_plan={"model.vision_tower.encoder.layers.*": "free_full_weight"})
+        model = type(recipe()[0]).from_pretrained(folder, distributed_config=config)
+        model.model.vision_tower.post_layernorm.requires_grad_(False)
+        assert isinstance(model.model.vision_tower.encoder.layers[0], FSDPModule)
+        return model
+
+    assert run_and_check(sharded()) == stock_steps
+    run_and_check(with_adapters(sharded()), reference=with_adapters(recipe()[0]))
 
 
 @pytest.mark.slow

@@ -152,7 +152,10 @@ def test_steps_are_made_fair_in_the_unit_of_the_loss():
 
 
 def _timed(folder):
-    """Each forward pass moves the clock as if attention were half the work at a length of 10."""
+    """Each forward pass moves the clock as if attention were half the work at a length of 10.
+
+    The plan is revised in the middle of the first epoch.
+    """
     clock = timer.time = Clock(10)
 
     def run(name, resume=None):

@@ -62,9 +62,11 @@ def test_what_the_collator_adds_is_measured_or_caught():
         batch = PadCollator()(list(rows))
         return {key: torch.nn.functional.pad(value, (0, -value.shape[1] % 32)) for key, value in batch.items()}
 
-    assert max(ids.numel() for ids in inputs_of(trainer_for(llama(), texts(12), data_collator=wide))) <= 64
+    for lengths in (None, "input_ids"):
+        batches = inputs_of(trainer_for(llama(), texts(12), data_collator=wide, lengths=lengths))
+        assert max(ids.numel() for ids in batches) <= 64
     with pytest.raises(ValueError, match="far over max_tokens=64"):
-        train(trainer_for(llama(), texts(30), data_collator=wide, lengths="input_ids"))
+        train(trainer_for(llama(), texts(30), arguments(per_device_train_batch_size=10), lengths=[6] * 30))
 
 
 def test_fixed_shapes_hold_for_rows_that_are_dicts():
@@ -178,8 +180,9 @@ def test_counts_reach_the_device_with_no_blocking_copy():
     count._model_kind = id(None), False, None
     with Copies():
         assert count.num_items({"labels": torch.tensor([[1, -100]])}, None).is_meta
-        for terms in (3, torch.tensor(3)):
-            LossSum(skips_nan=True).add([(torch.ones((), device=device), terms)])
+        losses = LossSum(skips_nan=True)
+        for _ in range(300):  # more than it leaves unsummed
+            losses.add([(torch.ones((), device=device), 3)])
 
 
 @pytest.mark.parametrize(
