@@ -22,6 +22,10 @@ JOBS = {
     "tutorial": (1, False, 0),  # tests/takeover/test_tutorial.py runs its commands
     "failures": (1, False, 0),
     "preemption": (1, False, 0),
+    # tests/groups runs these on several ranks.
+    "images": (1, False, 0),
+    "graphs": (1, False, 0),
+    "transducers": (1, False, 0),
 }
 
 

@@ -1,7 +1,5 @@
 """All ranks of a job in one process, through the public loaders."""
 
-from itertools import islice
-
 import numpy as np
 
 from rankwise import BucketLoader, Mix
@@ -37,10 +35,10 @@ def job(ranks, dataset, lengths=None, *, seed=0, state=None, **options):
     return loaders
 
 
-def rows_of(loaders, count=None):
+def rows_of(loaders):
     """For each row of a pass, every rank's batch with its `loader.step`."""
     passes = [((batch, loader.step) for loader in [loader] for batch in loader) for loader in loaders]
-    return list(islice(zip(*passes, strict=True), count))
+    return list(zip(*passes, strict=True))
 
 
 def resumed_rows(first_ranks, other_ranks, *arguments, steps=2, **options):
@@ -60,7 +58,3 @@ def real_batches(rows):
 
 def examples_of(rows):
     return sorted(example for batch in real_batches(rows) for example in batch)
-
-
-def filler_share(rows):
-    return np.mean([step.filler for row in rows for _, step in row])

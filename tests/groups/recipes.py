@@ -44,8 +44,8 @@ def train(page, names, *, watched, notes=lambda: None, edit=("", "")):
     return {"batches": batches, "weights": parameters_to_vector(model.parameters()).detach()}
 
 
-def check_against_one_process(ranks, model, optimizer, summed_loss, *, examples, terms=None, steps=None):
-    """Every example was trained once, and the weights are those of each step's summed loss over a mean step's terms."""
+def check_against_one_process(ranks, model, optimizer, summed_loss, *, examples):
+    """Every example was trained once, and the weights are those of each step's summed loss over a mean step's size."""
     by_step = defaultdict(list)
     for batch in (batch for rank in ranks for batch in rank["batches"] if batch["indices"]):
         by_step[batch["step"]].append(batch)
@@ -53,7 +53,7 @@ def check_against_one_process(ranks, model, optimizer, summed_loss, *, examples,
     assert sorted(trained) == list(range(examples))
 
     start = parameters_to_vector(model.parameters()).detach()
-    divisor = (terms or examples) / (steps or len(by_step))
+    divisor = examples / len(by_step)
     for number in sorted(by_step):
         for batch in by_step[number]:
             (summed_loss(batch["indices"], batch["notes"]) / divisor).backward()

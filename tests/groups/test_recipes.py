@@ -86,7 +86,7 @@ def test_the_transducer_loss_sums_over_every_alignment():
         blanks = [chances[frame, sum(at <= frame for at in frames_of_labels), 0] for frame in range(4)]
         total += torch.stack(labels + blanks).prod()
     arguments = map(torch.tensor, ([text], [4], [2]))
-    assert rnnt_loss(logits[None], *arguments, blank=0, reduction="mean") == pytest.approx(-total.log(), rel=1e-5)
+    torch.testing.assert_close(rnnt_loss(logits[None], *arguments, blank=0, reduction="mean"), -total.log())
 
 
 def _transducer(edit):
@@ -108,7 +108,9 @@ trainer = L.Trainer(max_epochs=1, callbacks=[bucketing])""",
 )
 
 
-@pytest.mark.parametrize(("edit", "budget"), [(("", ""), 500), (_TAKE_OVER, 4 * 19 * 10)], ids=["as printed", "one line"])
+@pytest.mark.parametrize(
+    ("edit", "budget"), [(("", ""), 500), (_TAKE_OVER, 4 * 19 * 10)], ids=["as printed", "one line"]
+)
 def test_a_transducer_in_lightning(edit, budget):
     ranks = run_ranks(_transducer, 2, edit, init=False)
     names = set_up("transducers", rnnt_loss=rnnt_loss)
