@@ -1,4 +1,4 @@
-"""Groups and costs: images and graphs beside their peers, a transducer's budget, and the time that groups add."""
+"""Groups and costs: images and graphs beside their peers, and a transducer's budget."""
 
 import operator
 from types import SimpleNamespace
@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from benchmarks import peers, planning
-from benchmarks.length_sets import LengthSet, long_tailed
+from benchmarks import peers
+from benchmarks.length_sets import LengthSet
 from benchmarks.tables import heading, row
 from rankwise import DistributedBucketSampler
 
@@ -58,6 +58,7 @@ def image_samplers(shapes: np.ndarray, batch_size: int, seed: int) -> dict[str, 
     pixels = shapes.prod(axis=1)
     return {
         "rankwise": ours(pixels, seed, **options),
+        "rankwise, sync_groups": ours(pixels, seed, sync_groups=True, **options),
         "rankwise, batches of one size": ours(pixels, seed, max_batch_size=batch_size, **options),
         "kohya's way": by_bucket(shapes, batch_size, seed, drop_last=False),
         "diffusers' way, drop_last": by_bucket(shapes, batch_size, seed, drop_last=True),
@@ -168,25 +169,7 @@ def transducers(sets: list[LengthSet]) -> None:
             row(name if way == "cost" else "", way, f"{real_share:.1%}", f"{costs.max() / budget:.2f}", len(shares[0]))
 
 
-def planning_time() -> None:
-    heading("Planning 1M lengths, one rank of 8", "Options", "No groups, s", "1,000 groups, s", "Ratio")
-    lengths = long_tailed(10**6)
-    groups = np.random.default_rng(1).integers(1000, size=len(lengths))
-    cases = {
-        "max_tokens": {},
-        "batch_size": {"max_tokens": None, "batch_size": 32},
-        "step_tokens": {"step_tokens": 8 * planning.BUDGET},
-        "packed": {"packed": True},
-        "sync_groups": {"sync_groups": True},
-    }
-    for name, options in cases.items():
-        without = planning.seconds(planning.ours(lengths, **{**options, "sync_groups": False}))
-        with_groups = planning.seconds(planning.ours(lengths, groups=groups, **options))
-        row(name, f"{without:.2f}", f"{with_groups:.2f}", f"{with_groups / without:.1f}x")
-
-
 def run(sets: list[LengthSet]) -> None:
     images()
     graphs()
     transducers(sets)
-    planning_time()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any, NoReturn
 
+from rankwise.cli.formula import Formula
 from rankwise.cli.terminal import printable
 from rankwise.planning import Buckets, FixedShapes, PlanOptions
 from rankwise.planning.options import ORDERS, OVERSIZE
@@ -15,7 +16,10 @@ from rankwise.planning.options import ORDERS, OVERSIZE
 _MOST_RANKS = 1_000_000
 _MOST_DRAWS = 100_000_000
 _SAME_NAMES = (
+    "batch_size",
     "step_tokens",
+    "cost",
+    "sync_groups",
     "order",
     "shuffle",
     "packed",
@@ -85,9 +89,9 @@ def _listed(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 
 
 def _budget(text: str) -> float | tuple[float, ...]:
-    """One number, or one for each of two columns as A:B."""
-    sides = tuple(map(_above_zero, text.split(":", 1)))
-    return sides if len(sides) == 2 else sides[0]
+    """One number, or one for each column as A:B."""
+    sides = tuple(map(_above_zero, text.split(":")))
+    return sides if len(sides) > 1 else sides[0]
 
 
 def _budgets(text: str) -> list[Any]:
@@ -99,18 +103,27 @@ def _budgets(text: str) -> list[Any]:
     return _listed(_budget)(text)
 
 
+def _formula(text: str) -> Formula:
+    try:
+        return Formula(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def parse(words: Sequence[str]) -> argparse.Namespace:
+    """The arguments of `rankwise plan`. A mistake exits with status 2."""
     parser = _Parser(prog="rankwise", description="Exact, low-waste batching of variable-length data.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="{plan,demo}")
     plan = commands.add_parser(
         "plan",
-        help="show what a budget will do with your data",
-        usage="rankwise plan FILE... --max-tokens N [N ...] [--ranks W] [options]",
-        description="Show what a budget will do with your data, beside the stock loader.",
+        help="show what a batch size or a budget will do with your data",
+        usage="rankwise plan FILE... (--batch-size B | --max-tokens N [N ...]) [--ranks W] [options]",
+        description="Show what a batch size or a budget will do with your data, beside the stock loader.",
     )
     commands.add_parser("demo", help="train a small model with Lightning")
     _add_main_arguments(plan)
     _add_sampler_arguments(plan)
+    _add_group_arguments(plan)
     _add_bucket_arguments(plan)
     _add_mix_arguments(plan)
     arguments, rest = parser.parse_known_args(words)
@@ -120,6 +133,10 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     arguments.files = [*(arguments.files or []), *rest]
     if not arguments.files:
         plan.error("name at least one FILE of lengths")
+    if arguments.batch_size is None and arguments.max_tokens is None:
+        plan.error("give --batch-size, the mean number of examples in a batch, or --max-tokens, its budget")
+    if arguments.sync_groups and not (arguments.groups or arguments.group_by_file):
+        plan.error("--sync-groups has no groups to keep in step. Add --groups or --group-by-file")
     return arguments
 
 
@@ -127,8 +144,10 @@ def _add_main_arguments(plan: argparse.ArgumentParser) -> None:
     add = plan.add_argument
     formats = ".npy, one number a line, JSON Lines, JSON, CSV, TSV or Parquet, gzipped or not"
     add("files", nargs="*", action="extend", metavar="FILE", help=formats)
+    size = "the mean number of examples in a batch; the stock loader gets the same"
+    add("--batch-size", type=_whole(1), metavar="B", help=size)
     budget = "a batch's budget in the unit of the lengths; several are compared; A:B is one for each column"
-    add("--max-tokens", action=_Values, each=_budgets, required=True, metavar="N", help=budget)
+    add("--max-tokens", action=_Values, each=_budgets, metavar="N", help=budget)
     step = "an optimizer step's budget over all ranks (default: one batch for each rank)"
     add("--step-tokens", type=_budget, metavar="N", help=step)
     add(
@@ -138,7 +157,7 @@ def _add_main_arguments(plan: argparse.ArgumentParser) -> None:
         metavar="W",
         help="data-parallel ranks (default: 1)",
     )
-    column = "one or two columns to read (default: the one obvious column)"
+    column = "the columns of lengths to read (default: the one obvious column)"
     add("--column", action=_Values, each=lambda name: [name], metavar="NAME", help=column)
     add("--json", action="store_true", help="print the figures as JSON")
     add("--plot", metavar="IMAGE", help="draw the lengths and each rank's cost to a .png, .svg or .pdf")
@@ -155,6 +174,16 @@ def _add_sampler_arguments(plan: argparse.ArgumentParser) -> None:
     oversize = "what becomes of an example over the budget (default: %(default)s)"
     add("--oversize", choices=OVERSIZE, default=PlanOptions.oversize, help=oversize)
     add("--costliest-first", action="store_true", help="start the epoch with its costliest batches")
+
+
+def _add_group_arguments(plan: argparse.ArgumentParser) -> None:
+    add = plan.add_argument_group("groups and costs").add_argument
+    groups = "a batch holds only examples that agree in these columns"
+    add("--groups", action=_Values, each=lambda name: [name], metavar="NAME", help=groups)
+    add("--group-by-file", action="store_true", help="a batch holds examples of one file")
+    add("--sync-groups", action="store_true", help="all ranks hold the same group at the same time")
+    cost = "the cost of a batch's row, such as 'frames * labels' or 'a^2'; a, b, c are the columns in order"
+    add("--cost", type=_formula, metavar="FORMULA", help=cost)
 
 
 def _add_bucket_arguments(plan: argparse.ArgumentParser) -> None:
@@ -190,7 +219,7 @@ def _add_mix_arguments(plan: argparse.ArgumentParser) -> None:
 def plan_options(arguments: argparse.Namespace) -> list[PlanOptions]:
     """The planner's options for each budget."""
     shared = {name: getattr(arguments, name) for name in _SAME_NAMES}
-    return [PlanOptions(budget, buckets=_buckets(arguments), **shared) for budget in arguments.max_tokens]
+    return [PlanOptions(budget, buckets=_buckets(arguments), **shared) for budget in arguments.max_tokens or [None]]
 
 
 def _buckets(arguments: argparse.Namespace) -> Buckets | FixedShapes | None:
@@ -204,6 +233,8 @@ def _buckets(arguments: argparse.Namespace) -> Buckets | FixedShapes | None:
         raise ValueError("--bucket-batch-size and --bucket-repeats describe buckets. Add --bucket-edges.")
     if (arguments.length_multiple or arguments.batch_multiple) and not shapes:
         raise ValueError("--length-multiple and --batch-multiple describe shapes. Add --fixed-shapes.")
+    if sizes and len(sizes) not in (1, len(edges)):
+        raise ValueError(f"--bucket-batch-size has {len(sizes)} for {len(edges)} buckets. Give one, or one for each.")
     if edges:
         is_one_size = sizes and len(sizes) == 1
         return Buckets(edges, batch_size=sizes[0] if is_one_size else sizes, repeats=repeats)
@@ -220,5 +251,6 @@ def with_flags(error: ValueError) -> str:
         flag = "--" + name.replace("_", "-")
         return f"{flag} " if assignment == "=" else flag
 
-    names = "max_tokens|step_tokens|max_batch_size|quadratic_length|oversize|packed|batch_multiple|length_multiple"
-    return re.sub(rf"\b({names})\b(=True|=)?", as_flag, str(error))
+    sizes = "max_tokens|step_tokens|max_batch_size|batch_size|batch_multiple|length_multiple"
+    message = str(error).replace("Buckets(batch_size=...)", "--bucket-batch-size")
+    return re.sub(rf"(^cost|\b(?:{sizes}|quadratic_length|oversize|packed))\b(=True|=)?", as_flag, message)

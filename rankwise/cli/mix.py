@@ -8,6 +8,7 @@ import numpy as np
 
 from rankwise.lengths.manifests import Manifest
 from rankwise.planning import EpochPlan, PlanOptions
+from rankwise.planning.arrays import Ints
 from rankwise.planning.checks import check_lengths
 from rankwise.planning.cost import both_sides
 from rankwise.sources.mix import Mix
@@ -36,11 +37,12 @@ def mix_of(arguments: argparse.Namespace, manifests: Sequence[Manifest]) -> Mix 
     )
 
 
-def first_epoch(mix: Mix, options: PlanOptions, ranks: int, seed: int) -> tuple[EpochPlan, int]:
+def first_epoch(mix: Mix, groups: Ints | None, options: PlanOptions, ranks: int, seed: int) -> tuple[EpochPlan, int]:
     """The plan of the mix's first epoch, and its accumulation."""
     assert mix.lengths is not None
     check_lengths(mix.lengths, options)
-    planner = MixPlanner(quotas_of(mix, usable_examples(mix.lengths, options)), mix.lengths, options, ranks)
+    quotas = quotas_of(mix, usable_examples(mix.lengths, options))
+    planner = MixPlanner(quotas, mix.lengths, options, ranks, groups=groups)
     seen = planner.seen_before(seed, epoch=0)
     draws = planner.draw(seen, seed, epoch=0)
     planner = planner.for_draws(draws, [np.arange(len(mix))[span] for span in mix.spans.values()], steps_done=0)

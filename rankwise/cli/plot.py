@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.cli.report import column_label, counted, number
-from rankwise.cli.summary import Comparison, Measured, Summary
+from rankwise.cli.comparison import Comparison, Measured
+from rankwise.cli.report import column_label, counted, sizing
+from rankwise.cli.summary import Summary
 from rankwise.cli.terminal import printable
 from rankwise.planning import Buckets
 from rankwise.planning.arrays import Floats, divide_up
@@ -32,6 +33,7 @@ def check_plot(path: str) -> None:
 
 
 def draw(path: str, summary: Summary, lengths: Floats, comparison: Comparison) -> None:
+    """Of three or more columns of lengths, it draws the first two."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 6.6), dpi=110, layout="constrained")
@@ -43,10 +45,10 @@ def draw(path: str, summary: Summary, lengths: Floats, comparison: Comparison) -
     if lengths.ndim == 1:
         _draw_histogram(axes["lengths"], lengths, comparison)
     else:
-        _draw_both_sides(axes["lengths"], lengths, comparison)
+        _draw_both_sides(axes["lengths"], lengths[:, :2], comparison)
         axes["lengths"].set_ylabel(_length_label(first_file, side=1), **_PLAIN_TEXT)
 
-    budget = float(np.sum(comparison.options.max_tokens))
+    budget = float(np.sum(comparison.options.max_tokens or 0))
     highest = max(budget, comparison.ours.usage.padded.max(), comparison.stock.usage.padded.max())
     _draw_costs(axes["ours"], "rankwise", comparison.ours, budget, highest)
     _draw_costs(axes["stock"], "stock", comparison.stock, budget, highest)
@@ -67,7 +69,7 @@ def _title(summary: Summary) -> str:
         name += f" and {len(others)} more"
     examples = counted(summary["examples"], "example")
     ranks = counted(summary["ranks"], "rank")
-    return printable(f"{name}: {examples}, budget {number(summary['max_tokens'])}, {ranks}")
+    return printable(f"{name}: {examples}, {sizing(summary)}, {ranks}")
 
 
 def _length_label(file: Summary, side: int) -> str:
@@ -79,17 +81,18 @@ def _thinned(values: Floats, most: int) -> Floats:
 
 
 def _bucket_edges(lengths: Floats, comparison: Comparison) -> Floats:
-    """Where buckets end. With no edges given, batches of one size count as a bucket."""
-    options, plan, usage = comparison.options, comparison.plan, comparison.ours.usage
-    if options.packed:
-        return np.zeros(0)
+    """Where buckets end. With no edges given, full batches of one size count as a bucket."""
+    options, plan = comparison.options, comparison.ours.plan
     if isinstance(options.buckets, Buckets):
         return np.unique(np.minimum(options.buckets.edges, lengths.max()))
     if plan.shapes is not None:
         return np.unique(plan.shapes[:, 1]).astype(np.float64)
-    sizes = usage.sizes.ravel()
+    if options.packed or not options.is_sized_by_budget:
+        return np.zeros(0)
+    sizes = np.diff(plan.bounds)[plan.fillers :]
+    longest = np.maximum.reduceat(lengths[plan.members], plan.bounds[:-1])[plan.fillers :]
     longest_at_size = np.zeros(sizes.max() + 1)
-    np.maximum.at(longest_at_size, sizes, usage.padded.ravel() / sizes)
+    np.maximum.at(longest_at_size, sizes, longest)
     from_largest_size = longest_at_size[np.unique(sizes)][::-1]
     return np.unique(np.maximum.accumulate(from_largest_size))
 
@@ -127,7 +130,7 @@ def _draw_histogram(axes: Any, lengths: Floats, comparison: Comparison) -> None:
 def _draw_both_sides(axes: Any, lengths: Floats, comparison: Comparison) -> None:
     axes.plot(*_thinned(lengths, 20_000).T, ".", color=_BLUE, ms=2, alpha=0.4, label="examples", rasterized=True)
     if not comparison.options.packed:
-        plan = comparison.plan
+        plan = comparison.ours.plan
         corners = np.maximum.reduceat(lengths[plan.members], plan.bounds[:-1])
         axes.plot(*_thinned(corners, 2000).T, "+", color=_ORANGE, ms=4, label="what batches are padded to")
     axes.legend(loc="upper right", markerscale=2)
@@ -138,14 +141,15 @@ def _draw_costs(axes: Any, name: str, measured: Measured, budget: float, highest
     padded = usage.padded[:_MOST_ROWS]
     real = usage.real[:_MOST_ROWS]
     edges = np.arange(len(padded) + 1) + 0.5
-    axes.stairs(real.mean(axis=1), edges, fill=True, color=_BLUE, alpha=0.35, label="real length, mean of ranks")
+    axes.stairs(real.mean(axis=1), edges, fill=True, color=_BLUE, alpha=0.35, label="real work, mean of ranks")
 
     # With many ranks, an even spread from each row's cheapest to its costliest stands for all.
     picked = np.unique(np.linspace(0, padded.shape[1] - 1, _MOST_RANKS).astype(int))
     costs = np.sort(padded, axis=1)[:, picked]
     centres = np.repeat(edges[:-1] + 0.5, len(picked))
     axes.plot(centres, costs.ravel(), ".", color=_ORANGE, ms=4, alpha=0.7, label="each rank's cost, padding counted")
-    axes.axhline(budget, color=_GREY, lw=0.8, ls="--", label="budget")
+    if budget:
+        axes.axhline(budget, color=_GREY, lw=0.8, ls="--", label="budget")
 
     steps = counted(divide_up(len(usage.padded), measured.accumulation), "step")
     axes.set_title(f"{name}: {steps}, {abs(usage.waste):.1%} waste, skew {measured.skew:.2f}")

@@ -1,18 +1,24 @@
 """The summary as text."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from rankwise.cli.summary import Summary
 from rankwise.cli.terminal import printable
 
 _LISTED_FILES = 5
+_LISTED_GROUPS = 10
+_LONGEST_LABEL = 40
 
 
 def render(summary: Summary, oversize: str) -> str:
+    """The whole report, with users' control characters spelled out."""
     paragraphs = [_files(summary), _spread(summary)]
     if "mix" in summary:
         paragraphs.append(_mix(summary))
+    if "groups" in summary:
+        paragraphs.append(_groups(summary["groups"]))
     if any("error" not in budget for budget in summary["budgets"]):
         table = _one_budget(summary) if len(summary["budgets"]) == 1 else _several_budgets(summary)
         paragraphs += [table, _notes(summary, oversize)]
@@ -21,16 +27,25 @@ def render(summary: Summary, oversize: str) -> str:
 
 
 def number(value: Any) -> str:
+    """A figure for reading, or one for each side as A:B."""
     if isinstance(value, (list, tuple)):
         return ":".join(map(number, value))
     return f"{value:,.0f}" if value >= 1000 else f"{value:.5g}"
 
 
 def counted(count: int, noun: str) -> str:
+    """As in "1 rank" and "8 ranks"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def sizing(summary: Summary) -> str:
+    """What sizes the batches, as in "batch size 8, budget 4,096"."""
+    given = {"batch size": summary["given_batch_size"], "budget": summary["max_tokens"]}
+    return ", ".join(f"{name} {number(value)}" for name, value in given.items() if value is not None)
+
+
 def column_label(file: Summary, side: int) -> str:
+    """The column that a side's lengths were read from, with its unit if that is known."""
     name = file["columns"][side]
     unit = file["units"][side]
     is_position = name.replace(" - ", "").isdecimal()
@@ -40,6 +55,7 @@ def column_label(file: Summary, side: int) -> str:
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     """The first column is aligned left and the others right."""
+    rows = [list(map(printable, row)) for row in rows]  # now, as it changes their widths
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:
@@ -82,6 +98,24 @@ def _mix(summary: Summary) -> list[str]:
     return _table(rows)
 
 
+def _groups(groups: Sequence[Summary]) -> list[str]:
+    figures = ("examples", "batches", "fillers")
+    rows = [[counted(len(groups), "group"), *figures]]
+    for group in groups[:_LISTED_GROUPS]:
+        label = ", ".join(text or "(none)" for text in group["label"])
+        if len(label) > _LONGEST_LABEL:
+            label = f"{label[: _LONGEST_LABEL // 2]}...{label[-_LONGEST_LABEL // 2 :]}"  # paths differ at the end
+        rows.append([label, *(f"{group[figure]:,}" for figure in figures)])
+    if rest := groups[_LISTED_GROUPS:]:
+        rows.append([f"and {len(rest):,} more", *(f"{sum(group[figure] for group in rest):,}" for figure in figures)])
+    return _table(rows)
+
+
+def _accumulates(summary: Summary) -> bool:
+    """Whether a step may take several batches of each rank."""
+    return summary["step_tokens"] is not None or None not in (summary["given_batch_size"], summary["max_tokens"])
+
+
 def _epoch_cells(epoch: Summary, *, accumulates: bool) -> dict[str, str]:
     largest = epoch["largest_batch"]
     cells = {"steps an epoch": number(epoch["optimizer_steps"])}
@@ -98,15 +132,17 @@ def _epoch_cells(epoch: Summary, *, accumulates: bool) -> dict[str, str]:
 
 
 def _one_budget(summary: Summary) -> list[str]:
-    accumulates = summary["step_tokens"] is not None
+    accumulates = _accumulates(summary)
     ours = _epoch_cells(summary, accumulates=accumulates)
     stock = _epoch_cells(summary["stock"], accumulates=accumulates)
-    title = f"budget {number(summary['max_tokens'])} on {counted(summary['ranks'], 'rank')}"
+    if "groups" in summary:
+        for cells, epoch in ((ours, summary), (stock, summary["stock"])):
+            cells["batches that mix groups"] = f"{epoch['mixed_batches']:,} of {epoch['steps'] * summary['ranks']:,}"
+    title = f"{sizing(summary)} on {counted(summary['ranks'], 'rank')}"
     return _table([[title, "rankwise", "stock"], *([name, ours[name], stock[name]] for name in ours)])
 
 
-def _comparison_cells(budget: Summary) -> dict[str, str]:
-    accumulates = budget["step_tokens"] is not None
+def _comparison_cells(budget: Summary, *, accumulates: bool) -> dict[str, str]:
     cells = _epoch_cells(budget, accumulates=accumulates)
     stock = _epoch_cells(budget["stock"], accumulates=accumulates)
     cells["largest batch"] = number(budget["largest_batch"]["cost"])
@@ -116,16 +152,22 @@ def _comparison_cells(budget: Summary) -> dict[str, str]:
 
 
 def _several_budgets(summary: Summary) -> list[str]:
-    headings = list(_comparison_cells(summary))  # the summary also holds the first budget that works
+    cells_of = partial(_comparison_cells, accumulates=_accumulates(summary))
+    headings = list(cells_of(summary))  # the summary also holds the first budget that works
     rows = [["budget", *headings]]
     for budget in summary["budgets"]:
-        cells = ["-"] * len(headings) if "error" in budget else list(_comparison_cells(budget).values())
+        cells = ["-"] * len(headings) if "error" in budget else list(cells_of(budget).values())
         rows.append([number(budget["max_tokens"]), *cells])
     return [f"On {counted(summary['ranks'], 'rank')}; batch sizes are min / median / max.", *_table(rows)]
 
 
 def _notes(summary: Summary, oversize: str) -> list[str]:
-    lines = ["Stock is DistributedSampler with the largest fixed batch size that the budget allows."]
+    stock_size = "the largest fixed batch size that the budget allows"
+    if summary["given_batch_size"] is not None:
+        stock_size = f"batches of {summary['given_batch_size']:,}"
+    lines = [f"Stock is DistributedSampler with {stock_size}."]
+    if summary["cost"] is not None:
+        lines.append(f"Budgets, the largest batch and waste are in the unit of the cost, {summary['cost']}.")
     if summary["step_tokens"] is not None:
         size = number(summary["step_tokens"])
         lines.append(f"A step holds up to {size} over all ranks. Stock accumulates to steps of about the same size.")
@@ -137,7 +179,8 @@ def _notes(summary: Summary, oversize: str) -> list[str]:
         if budget.get("fillers"):
             fillers = counted(budget["fillers"], "filler")
             notes.append(f"too few batches for the ranks; {fillers} of one example added.")
-        lines += [f"Budget {number(budget['max_tokens'])}: {note}" for note in notes]
+        subject = sizing(summary | budget).capitalize()
+        lines += [f"{subject}: {note}" for note in notes]
     return lines
 
 

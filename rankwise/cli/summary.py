@@ -1,19 +1,16 @@
 """What a report says, as the plain data that `--json` prints."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rankwise.cli.mix import first_epoch
-from rankwise.cli.stock import stock_epoch
+from rankwise.cli.comparison import Comparison, Measured
 from rankwise.lengths.manifests import Manifest
-from rankwise.planning import EpochPlan, PlanOptions, Usage, measure_plan, skew
+from rankwise.planning import EpochPlan, PlanOptions
 from rankwise.planning.arrays import Floats, Ints, bounds_of, divide_up
 from rankwise.planning.cost import both_sides, example_memory, over_budget, padded_lengths
-from rankwise.sources.mix import Mix
-from rankwise.sources.mixed.repeats import planner_for
+from rankwise.planning.groups import Groups
 
 Summary = dict[str, Any]
 
@@ -21,55 +18,17 @@ _LISTED_OUTLIERS = 5
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
 
-@dataclass(frozen=True)
-class Measured:
-    """One sampler's first epoch."""
-
-    usage: Usage
-    accumulation: int
-    skew: float
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The first epoch under one budget, beside the stock loader's epoch of the same examples."""
-
-    options: PlanOptions
-    plan: EpochPlan
-    ours: Measured
-    stock: Measured
-
-
-def compare(lengths: Floats, options: PlanOptions, ranks: int, seed: int, mix: Mix | None = None) -> Comparison:
-    if mix is None:
-        planner = planner_for(lengths, options, ranks)
-        plan, own_accumulation = planner.plan(seed, epoch=0), planner.accumulation
-    else:
-        plan, own_accumulation = first_epoch(mix, options, ranks, seed)
-    ours = Measured(
-        usage=measure_plan(lengths, plan, packed=options.packed),
-        accumulation=own_accumulation,
-        skew=skew(lengths, plan, own_accumulation),
-    )
-
-    real_members = plan.members[plan.bounds[plan.fillers] :]  # after drops and repeats
-    stock = stock_epoch(lengths[np.sort(real_members)], options, ranks, seed)
-    accumulation = 1
-    if options.step_tokens is not None:
-        # The stock loader accumulates up to steps of about the same size.
-        optimizer_steps = len(plan) // own_accumulation
-        accumulation = max(1, round(stock.rows / optimizer_steps))
-    return Comparison(options, plan, ours, Measured(stock.usage(), accumulation, stock.skew(accumulation)))
-
-
 def plain(value: Any) -> Any:
-    """A number or a pair for JSON, with no ".0" on whole numbers."""
+    """A number, one for each side, or None, for JSON. Whole numbers get no ".0"."""
+    if value is None:
+        return None
     if np.ndim(value):
         return [plain(side) for side in value]
     return int(value) if value == int(value) else float(f"{value:.12g}")
 
 
 def data_summary(manifests: Sequence[Manifest], lengths: Floats, options: PlanOptions) -> Summary:
+    """What is known before any planning."""
     files = [
         {"path": manifest.path, "examples": len(manifest.lengths), "columns": manifest.columns, "units": manifest.units}
         for manifest in manifests
@@ -138,19 +97,44 @@ def _rounded_up(cost: Any) -> Any:
     return plain(np.where(short < cost, short + 0.001, short))
 
 
-def budget_summary(lengths: Floats, comparison: Comparison) -> Summary:
+def budget_summary(lengths: Floats, groups: Groups | None, comparison: Comparison) -> Summary:
+    """The figures of one budget, with the stock loader's."""
     options = comparison.options
     return {
         "max_tokens": plain(options.max_tokens),
-        "step_tokens": None if options.step_tokens is None else plain(options.step_tokens),
-        **_epoch_summary(comparison.ours),
+        "step_tokens": plain(options.step_tokens),
+        **_epoch_summary(comparison.ours, groups),
         "over_budget": int(over_budget(lengths, options).sum()),
-        "fillers": comparison.plan.fillers,
-        "stock": _epoch_summary(comparison.stock),
+        "fillers": comparison.ours.plan.fillers,
+        "stock": _epoch_summary(comparison.stock, groups),
     }
 
 
-def _epoch_summary(measured: Measured) -> Summary:
+def groups_summary(groups: Groups, plan: EpochPlan) -> list[Summary]:
+    """What the epoch holds of each group, from the largest down."""
+
+    def by_group(examples: Ints) -> list[int]:
+        return np.bincount(groups.numbers[examples], minlength=len(groups.labels)).tolist()
+
+    first_members = plan.members[plan.bounds[:-1]]
+    columns = {
+        "label": groups.labels,
+        "examples": by_group(plan.members[plan.bounds[plan.fillers] :]),
+        "batches": by_group(first_members[plan.fillers :]),
+        "fillers": by_group(first_members[: plan.fillers]),
+    }
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return sorted(rows, key=lambda row: -row["examples"])
+
+
+def _mixed_batches(groups: Groups | None, plan: EpochPlan) -> int:
+    if groups is None:
+        return 0
+    numbers, starts = groups.numbers[plan.members], plan.bounds[:-1]
+    return int(np.sum(np.minimum.reduceat(numbers, starts) != np.maximum.reduceat(numbers, starts)))
+
+
+def _epoch_summary(measured: Measured, groups: Groups | None) -> Summary:
     usage = measured.usage
     rows = len(usage.sizes)
     largest = usage.padded.argmax()
@@ -172,4 +156,5 @@ def _epoch_summary(measured: Measured) -> Summary:
         "waiting": max(0.0, usage.waiting),
         "waste": max(0.0, usage.waste),
         "skew": measured.skew,
+        "mixed_batches": _mixed_batches(groups, measured.plan),
     }

@@ -11,39 +11,8 @@ from rankwise.cli import plan as plan_module
 from rankwise.cli.main import main
 from rankwise.planning import Buckets, FixedShapes, PlanOptions, as_lengths, measure_plan, skew
 from rankwise.sources.mixed.repeats import planner_for
+from tests.cli.conftest import LENGTHS
 from tests.planning.test_fairness import largest_gap
-
-LENGTHS = np.random.default_rng(0).integers(5, 200, 501)
-
-
-@pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    np.save("a.npy", LENGTHS)
-    (tmp_path / "long.jsonl").write_text('{"num_tokens": 7}\n{"num_tokens": 900}\n')
-    (tmp_path / "pairs.csv").write_text("src_len,tgt_len\n" + "".join(f"{n},{n // 2}\n" for n in LENGTHS))
-
-
-@pytest.fixture
-def run(capsys):
-    def call(words, *more):
-        try:
-            status = main(["plan", *words.split(), *more])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return call
-
-
-@pytest.fixture
-def figures(run):
-    def call(words):
-        status, out, err = run(words + " --json")
-        assert (status, err) == (0, "")
-        return json.loads(out)
-
-    return call
 
 
 @pytest.mark.parametrize(
@@ -53,6 +22,8 @@ def figures(run):
         ("--step-tokens 9000", {"step_tokens": 9000}),
         ("--order synced", {"order": "synced"}),
         ("--packed", {"packed": True}),
+        ("--batch-size 4", {"batch_size": 4}),
+        ("--batch-size 12", {"batch_size": 12}),
         ("--order per_rank --quadratic-length 100", {"order": "per_rank", "quadratic_length": 100}),
         ("--no-shuffle --max-batch-size 5", {"shuffle": False, "max_batch_size": 5}),
         ("--fixed-shapes 3 --length-multiple 8 --batch-multiple 2", {"buckets": FixedShapes(3, 8, 2)}),
@@ -96,6 +67,27 @@ def test_stock_is_what_torchs_sampler_does(figures, count, ranks):
     assert stock["skew"] == pytest.approx(np.mean(skews), abs=0.01 if count > ranks else 0.1)
 
 
+def test_a_batch_size_is_compared_with_the_stock_loader_at_that_size(run, figures):
+    samplers = [DistributedSampler(LENGTHS, 4, rank, shuffle=False) for rank in range(4)]
+    steps = list(zip(*(BatchSampler(one, 7, False) for one in samplers), strict=True))
+    paid = 4 * sum(max(len(batch) * LENGTHS[batch].max() for batch in step) for step in steps)
+    shown = figures("a.npy --batch-size 7 --ranks 4 --no-shuffle")
+    assert (shown["given_batch_size"], shown["max_tokens"], shown["steps"]) == (7, None, len(steps))
+    assert (shown["stock"]["steps"], shown["stock"]["waste"]) == (len(steps), pytest.approx(1 - LENGTHS.sum() / paid))
+    assert shown["waste"] < shown["stock"]["waste"] / 2
+    out = run("a.npy --batch-size 7 --ranks 4")[1]
+    assert "batch size 7 on 4 ranks" in out
+    assert "Stock is DistributedSampler with batches of 7." in out
+
+
+def test_a_budget_beside_a_batch_size_only_changes_the_accumulation(run, figures):
+    words = "a.npy --batch-size 8 --max-tokens 400 5000 --ranks 2"
+    small, large = figures(words)["budgets"]
+    assert small["optimizer_steps"] == large["optimizer_steps"] == small["stock"]["optimizer_steps"] == 32
+    assert small["accumulation"] > large["accumulation"] == 1
+    assert ["400", "32", str(small["accumulation"])] in [line.split()[:3] for line in run(words)[1].splitlines()]
+
+
 def test_the_report_names_the_column_the_unit_and_the_outliers(run, figures):
     words = "a.npy long.jsonl --max-tokens 1000 --ranks 2"
     status, out, _ = run(words)
@@ -134,7 +126,12 @@ def test_two_columns_with_a_budget_each(figures, columns):
         ("missing.csv --max-tokens 9", "missing.csv: No such file"),
         (". --max-tokens 9", "is a folder"),
         ("--max-tokens 9", "at least one FILE"),
-        ("a.npy", "--max-tokens"),
+        ("a.npy", "give --batch-size"),
+        ("a.npy --batch-size 8 --max-batch-size 4", "--max-batch-size 4 is under --batch-size 8"),
+        ("a.npy --batch-size 8 --bucket-edges 200 --bucket-batch-size 2", "--batch-size and --bucket-batch-size both"),
+        ("a.npy --max-tokens 900 --bucket-edges 9 50 200 --bucket-batch-size 2 1", "has 2 for 3 buckets"),
+        ("a.npy --batch-size 8 --sync-groups", "Add --groups"),
+        ("pairs.csv --batch-size 8 --column src_len --groups language", "no column 'language'"),
         ("a.npy --max-tokens 0", "not a number above zero"),
         ("a.npy --max-tokens inf", "--max-tokens inf cannot be used"),
         ("a.npy --max-tokens 16,384", "one budget or several"),
@@ -168,9 +165,16 @@ def test_names_stay_text_in_the_report_in_errors_and_in_the_plot(run, tmp_path):
     assert "\x1b" not in out + run("--max-tokens 9 --column x", name)[2] + run("--\x1b --max-tokens 9")[2]
 
 
-@pytest.mark.parametrize("words", ["a.npy long.jsonl --ranks 20", "pairs.csv --column src_len tgt_len"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "a.npy long.jsonl --ranks 20 --max-tokens 1000",
+        "a.npy --batch-size 4",
+        "pairs.csv --column src_len tgt_len src_len --cost a*b*c --max-tokens 1e7",
+    ],
+)
 def test_plot_is_written(run, tmp_path, words):
-    assert run(f"{words} --max-tokens 1000 --plot plan.png")[0] == 0
+    assert run(f"{words} --plot plan.png")[0] == 0
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 

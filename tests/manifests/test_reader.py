@@ -53,7 +53,7 @@ def test_an_array_of_pairs_keeps_both_sides_unless_one_is_named(save):
         ("a.npy", npy([1, 2])[:-3], "cannot be read as .npy"),
         ("a.npy", npy(np.array([{}])), "cannot be read as .npy"),
         ("a.npy", npy(["a"]), "Save numbers"),
-        ("a.npy", npy([[1, 2, 3]]), "'1', '2', '3'. Name one or two"),
+        ("a.npy", npy([[1, 2, 3]]), "'1', '2', '3'. Name one or more"),
         ("a.parquet", parquet_of(length=[1, 2, None]), "row 3: .* has no value"),
         ("a.parquet", parquet_of(length=[True]), "row 1: .* holds True"),
         ("a.parquet", parquet_of(length=[1, 2])[:-9], "cannot be read as Parquet"),
@@ -83,7 +83,7 @@ def test_wrong_arguments_are_answered_with_the_right_ones(save, tmp_path):
     path = save("a.csv", "id,length\na,1\n")
     with pytest.raises(ManifestError, match=r"no column 'size'.*'id', 'length'"):
         read_lengths(path, "size")
-    with pytest.raises(ManifestError, match="one or two"):
+    with pytest.raises(ManifestError, match="no column 'a'"):
         read_lengths(path, ["a", "b", "c"])
     with pytest.raises(ManifestError, match="is a folder"):
         read_lengths(tmp_path)

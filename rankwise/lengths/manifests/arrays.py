@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from rankwise.lengths.manifests.collector import Cells, Collector, Manifest
-from rankwise.lengths.manifests.columns import ChosenFields, choose
+from rankwise.lengths.manifests.columns import ChosenFields, choose, find_all
 from rankwise.lengths.manifests.errors import ManifestError
 
 
-def read_npy(file: BinaryIO, wanted: Sequence[str]) -> Manifest:
+def read_npy(file: BinaryIO, wanted: Sequence[str], group_by: Sequence[str]) -> Manifest:
     try:
         values = np.lib.format.read_array(file, allow_pickle=False)
     except (ValueError, MemoryError, SyntaxError, TokenError) as error:
@@ -21,15 +21,16 @@ def read_npy(file: BinaryIO, wanted: Sequence[str]) -> Manifest:
         raise ManifestError(f"holds {values.dtype} of shape {values.shape}. Save numbers of shape (n,) or (n, 2).")
     sides = values.reshape(len(values), -1).T
     names = tuple(str(number) for number in range(1, min(len(sides), 1000) + 1))
-    selection = ChosenFields(names)
-    if wanted or len(names) > 2:
-        selection = choose({name: [0] for name in names}, wanted)
-    collector = Collector(selection)
-    collector.add([sides[int(name) - 1] for name in selection.fields], "index {}".format)
+    samples = {name: [0] for name in names}
+    group_by = find_all(samples, group_by)
+    others = tuple(name for name in names if name not in group_by)
+    selection = ChosenFields(others) if not wanted and len(others) in (1, 2) else choose(samples, wanted)
+    collector = Collector(selection, group_by)
+    collector.add([sides[int(name) - 1] for name in collector.fields], "index {}".format)
     return collector.finish()
 
 
-def read_parquet(file: BinaryIO, wanted: Sequence[str]) -> Manifest:
+def read_parquet(file: BinaryIO, wanted: Sequence[str], group_by: Sequence[str]) -> Manifest:
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -38,14 +39,16 @@ def read_parquet(file: BinaryIO, wanted: Sequence[str]) -> Manifest:
         # The schema stands in for sample values, so that no text is decoded to choose a column.
         schema = _flatten(pa.Table.from_batches([], reader.schema_arrow)).schema
         samples = {field.name: [_stand_in(field.type)] for field in schema}
-        collector = Collector(choose(samples, wanted))
+        collector = Collector(choose(samples, wanted), find_all(samples, group_by))
         fields = collector.selection.fields
         has_lists = any(samples[name] == [[]] for name in fields)
         batch_size = 512 if has_lists else 65_536  # token lists are decoded to be counted
         first_row = 1
-        for batch in reader.iter_batches(batch_size, columns=list(set(fields)), use_threads=False):
+        for batch in reader.iter_batches(batch_size, columns=list(set(collector.fields)), use_threads=False):
             table = _flatten(pa.Table.from_batches([batch]))
-            collector.add([_cells(table[name].chunk(0)) for name in fields], partial(_place, first_row))
+            lengths = [_cells(table[name].chunk(0)) for name in fields]
+            labels = [table[name].to_pylist() for name in collector.group_by]
+            collector.add(lengths + labels, partial(_place, first_row))
             first_row += len(table)
     except (pa.ArrowException, OSError) as error:
         raise ManifestError(f"cannot be read as Parquet ({error}). Write or download it again.") from None

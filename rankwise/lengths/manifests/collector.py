@@ -1,5 +1,6 @@
-"""Turn the cells of any format into checked lengths."""
+"""Turn the cells of any format into checked lengths, and into the labels of groups."""
 
+import json
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from rankwise.lengths.manifests.numbers import parse_number
 
 Cells = list[Any] | np.ndarray  # one column of some rows
 Locate = Callable[[int], str]  # from an index among those rows to a place such as "line 7"
+Label = tuple[str, ...]  # an example's text in each of the columns that make its group
 
 _MAX_LENGTH = 2**53  # whole numbers stay exact in a float up to here
 _COUNTED_UNITS = {"tokens", "frames", "samples", "milliseconds"}
@@ -26,13 +28,18 @@ class Manifest(NamedTuple):
     columns: tuple[str, ...]
     units: tuple[str | None, ...]
     path: str = ""
+    groups: Sequence[Label] = ()  # a label for each example, if columns were named for that
 
 
 class Collector:
-    """Gathers the selected fields some rows at a time, in 8 bytes a value."""
+    """Gathers the selected fields and those to `group_by`, some rows at a time, in 8 bytes a value."""
 
-    def __init__(self, selection: ChosenFields, *, usual_mark: str = ".") -> None:
+    def __init__(self, selection: ChosenFields, group_by: Sequence[str], *, usual_mark: str = ".") -> None:
         self.selection = selection
+        self.group_by = group_by
+        self.fields = (*selection.fields, *group_by)
+        self._groups: list[Label] = []
+        self._known_labels: dict[Label, Label] = {}  # so that the examples of a group share one object
         self._columns = [_Column(name, selection.unit or unit_of(name), usual_mark) for name in selection.fields]
 
     @property
@@ -42,12 +49,13 @@ class Collector:
         return marks.pop() if len(marks) == 1 else ""
 
     def add(self, cells_by_field: Sequence[Cells], locate: Locate) -> None:
-        """Take some rows, or raise with the place of the first that holds no length."""
-        values = [column.add(cells, locate) for column, cells in zip(self._columns, cells_by_field, strict=True)]
+        """Take some rows of each of `fields`, or raise with the place of the first that holds no length."""
+        values = [column.add(cells, locate) for column, cells in zip(self._columns, cells_by_field, strict=False)]
         if self.selection.span and (backwards := values[1] < values[0]).any():
             row = int(backwards.argmax())
             problem = f"the end, {values[1][row]:g}, is before the start, {values[0][row]:g}."
             raise ManifestError(f"{problem} {_NO_SKIPPING}", locate(row))
+        self._add_labels(cells_by_field[len(values) :], locate)
 
     def finish(self) -> Manifest:
         sides = [column.finish() for column in self._columns]
@@ -62,7 +70,25 @@ class Collector:
             for column, is_whole in zip(self._columns, whole, strict=False)
         )
         lengths = sides[0] if len(sides) == 1 else np.stack(sides, axis=1)
-        return Manifest(lengths.astype(np.int64) if all(whole) else lengths, self.selection.labels, units)
+        lengths = lengths.astype(np.int64) if all(whole) else lengths
+        return Manifest(lengths, self.selection.labels, units, groups=self._groups)
+
+    def _add_labels(self, cells_by_field: Sequence[Cells], locate: Locate) -> None:
+        texts = [map(_as_text, cells) for cells in cells_by_field]
+        for row, label in enumerate(zip(*texts, strict=True)):
+            if label not in self._known_labels and "\ufffd" in "".join(label):
+                problem = f"the label {quote(', '.join(label))} is not UTF-8, so two groups could be taken for one."
+                raise ManifestError(f"{problem} Save the file as UTF-8.", locate(row))
+            self._groups.append(self._known_labels.setdefault(label, label))
+
+
+def _as_text(cell: Any) -> str:
+    """A label as a table would hold it, so that files of several formats agree. A missing one is empty."""
+    if isinstance(cell, float) and cell.is_integer():
+        cell = int(cell)
+    if isinstance(cell, (list, dict)):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    return "" if cell is None else str(cell).strip()
 
 
 class _Column:

@@ -25,7 +25,7 @@ _NOT_LENGTHS = {"start", "begin", "end", "stop", "offset", "id", "ids", "index",
 
 
 class ChosenFields(NamedTuple):
-    """The fields to read: one length, two lengths, or with `span` the start and the end of one."""
+    """The fields to read: a length for each side, or with `span` the start and the end of one."""
 
     fields: tuple[str, ...]
     span: bool = False
@@ -78,9 +78,9 @@ def choose(samples: Samples, wanted: Sequence[str]) -> ChosenFields:
     if len(wanted) == 1 and not any(same_name(name, wanted[0]) for name in samples):
         if span and same_name(span.labels[0], wanted[0]):
             return span
-        wanted = wanted[0].split(",", 1)
+        wanted = wanted[0].split(",")
     if wanted:
-        return ChosenFields(tuple(_find(samples, name) for name in wanted))
+        return ChosenFields(find_all(samples, wanted))
 
     lists = [name for name, values in samples.items() if any(isinstance(value, list) for value in values)]
     named = [name for name in samples if is_sought(name) and name not in lists]
@@ -109,8 +109,13 @@ def choose(samples: Samples, wanted: Sequence[str]) -> ChosenFields:
         problem = "no column is named like a length, and a number may be a label; those with numbers or lists are"
     example = quote(usable[0])
     raise ManifestError(
-        f"{problem} {quote_all(usable)}. Name one or two, as in --column {example} (column={example} in Python)."
+        f"{problem} {quote_all(usable)}. Name one or more, as in --column {example} (column={example} in Python)."
     )
+
+
+def find_all(samples: Samples, wanted: Sequence[str]) -> tuple[str, ...]:
+    """The `wanted` columns, as the file spells them."""
+    return tuple(_find(samples, name) for name in wanted)
 
 
 def _find(samples: Samples, wanted: str) -> str:

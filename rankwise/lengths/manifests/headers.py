@@ -59,7 +59,7 @@ def read_head(start: str, wanted: Sequence[str]) -> TableHead:
     if delimiter == "," and not wanted and all(row.width == 2 and is_number(",".join(row.cells)) for row in rows):
         raise ManifestError(
             f"{quote(','.join(rows[0].cells))} could be one number or two columns. For one number, "
-            "add a first line that says 'length'; for columns, name one or two, as in --column 1 2.",
+            "add a first line that says 'length'; for columns, name them, as in --column 1 2.",
             f"line {rows[0].lines.stop}",
         )
     return _skip_titles(delimiter, rows)

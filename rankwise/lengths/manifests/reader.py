@@ -13,7 +13,7 @@ import numpy as np
 
 from rankwise.lengths.manifests.arrays import read_npy, read_parquet
 from rankwise.lengths.manifests.collector import Manifest
-from rankwise.lengths.manifests.errors import ManifestError, quote, quote_all
+from rankwise.lengths.manifests.errors import ManifestError, quote
 from rankwise.lengths.manifests.tables import read_table
 
 PathLike = str | os.PathLike[str]
@@ -35,8 +35,8 @@ def read_lengths(path_or_paths: PathLike | Iterable[PathLike], column: Column = 
 
     Args:
         path_or_paths: A file, or several whose lengths are joined in the order given.
-        column: The column to read, or two for a result of shape (n, 2). Columns with no header are numbered
-            from 1. By default, the one column that is named like a length is read.
+        column: The column to read, or several for a result of shape (n, columns). Columns with no header are
+            numbered from 1. By default, the one column that is named like a length is read.
 
     Returns:
         An array of int64 if every length is whole, and of float64 otherwise.
@@ -48,19 +48,22 @@ def read_lengths(path_or_paths: PathLike | Iterable[PathLike], column: Column = 
     return join([read_manifest(path, column) for path in paths])
 
 
-def read_manifest(path: PathLike, column: Column = None, on_read: Callable[[int], object] | None = None) -> Manifest:
-    """Read one file. `on_read` is told how many more of its bytes have been passed."""
+def read_manifest(
+    path: PathLike,
+    column: Column = None,
+    on_read: Callable[[int], object] | None = None,
+    group_by: Sequence[str] = (),
+) -> Manifest:
+    """Read one file, with labels from the columns to `group_by`. `on_read` is told how many more bytes have passed."""
     named = [] if column is None else [column] if isinstance(column, (str, int)) else column
     wanted = [str(name) for name in named]
-    if len(wanted) > 2:
-        raise ManifestError(f"got {len(wanted)} columns, {quote_all(wanted)}. Name one or two.")
     file = Path(path).expanduser()
     try:
         if file.exists() and not file.is_file():
             remedy = "Name the files in it" if file.is_dir() else "Save what it gives to a file"
             raise ManifestError(f"is {'a folder' if file.is_dir() else 'a pipe or device'}. {remedy}.")
         with io.BufferedReader(_WatchedFile(file, on_read), 1 << 16) as raw:
-            return _read(raw, file.name.lower(), wanted)._replace(path=os.fspath(path))
+            return _read(raw, file.name.lower(), wanted, group_by)._replace(path=os.fspath(path))
     except ManifestError as error:
         error.path = os.fspath(path)
         raise
@@ -111,17 +114,18 @@ class _BoundedGzip(gzip.GzipFile):
         return super().read1(size)
 
 
-def _read(raw: BinaryIO, name: str, wanted: Sequence[str]) -> Manifest:
+def _read(raw: BinaryIO, name: str, wanted: Sequence[str], group_by: Sequence[str]) -> Manifest:
     file: Any = _BoundedGzip(fileobj=raw) if _starts_with(raw, b"\x1f\x8b") else raw
     try:
         if _starts_with(file, b"\x93NUMPY"):
-            return read_npy(file, wanted)
+            return read_npy(file, wanted, group_by)
         if _starts_with(file, b"PAR1\x15") or name.endswith(".parquet"):
             # Parquet is read back and forth, which gzip does by starting over.
-            return read_parquet(file if file is raw else io.BytesIO(b"".join(iter(file.read1, b""))), wanted)
+            unpacked = file if file is raw else io.BytesIO(b"".join(iter(file.read1, b"")))
+            return read_parquet(unpacked, wanted, group_by)
         # Only the numbers matter, so a transcript in another encoding may come out garbled.
         with io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace") as text:
-            return _read_text(text, name.removesuffix(".gz"), wanted)
+            return _read_text(text, name.removesuffix(".gz"), wanted, group_by)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ManifestError(f"is a damaged gzip file ({error}). Write or download it again.") from None
 
@@ -132,7 +136,7 @@ def _starts_with(file: BinaryIO, magic: bytes) -> bool:
     return start == magic
 
 
-def _read_text(text: TextIO, name: str, wanted: Sequence[str]) -> Manifest:
+def _read_text(text: TextIO, name: str, wanted: Sequence[str], group_by: Sequence[str]) -> Manifest:
     start = text.read(_START_SIZE)
     text.seek(0)
     if "\0" in start[:100]:
@@ -143,12 +147,12 @@ def _read_text(text: TextIO, name: str, wanted: Sequence[str]) -> Manifest:
     named_lines = name.endswith((".jsonl", ".ndjson"))
     named_json = named_lines or name.endswith(".json")
     if not _JSON_START.match(start) and not (named_json and ("{" in start or "[" in start)):
-        return read_table(text, start, name, wanted)
+        return read_table(text, start, name, wanted, group_by)
     # Imported here, so that a job which reads no JSON runs without the JSON parser.
     from rankwise.lengths.manifests.documents import document_batches
     from rankwise.lengths.manifests.records import line_batches, read_records
 
     if _JSON_LINES_START.match(start):
-        return read_records(line_batches(text), wanted)
+        return read_records(line_batches(text), wanted, group_by)
     one_record = named_lines and start.lstrip().startswith("{")
-    return read_records(document_batches(text, wanted, one_record=one_record), wanted)
+    return read_records(document_batches(text, [*wanted, *group_by], one_record=one_record), wanted, group_by)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 import msgspec
 
 from rankwise.lengths.manifests.collector import Collector, Locate, Manifest
-from rankwise.lengths.manifests.columns import ChosenFields, choose, same_name
+from rankwise.lengths.manifests.columns import ChosenFields, choose, find_all, same_name
 from rankwise.lengths.manifests.errors import NO_EXAMPLES, ManifestError
 from rankwise.lengths.manifests.text import blocks, locate_line
 
@@ -49,7 +49,7 @@ def line_batches(text: TextIO) -> Iterator[Batch]:
         first_line += block.count("\n")
 
 
-def read_records(batches: Iterator[Batch], wanted: Sequence[str]) -> Manifest:
+def read_records(batches: Iterator[Batch], wanted: Sequence[str], group_by: Sequence[str]) -> Manifest:
     head: list[Batch] = []
     samples: dict[str, list[object]] = {}
     spellings: dict[str, str] = {}
@@ -67,9 +67,10 @@ def read_records(batches: Iterator[Batch], wanted: Sequence[str]) -> Manifest:
         raise ManifestError(NO_EXAMPLES)
 
     holds_bare_numbers = list(samples) == [_BARE_VALUE] and not wanted
-    collector = Collector(ChosenFields((_BARE_VALUE,)) if holds_bare_numbers else choose(samples, wanted))
+    selection = ChosenFields((_BARE_VALUE,)) if holds_bare_numbers else choose(samples, wanted)
+    collector = Collector(selection, find_all(samples, group_by))
     for batch in chain(head, batches):
-        collector.add([_cells(batch, name) for name in collector.selection.fields], batch.locate)
+        collector.add([_cells(batch, name) for name in collector.fields], batch.locate)
     return collector.finish()
 
 

@@ -58,6 +58,8 @@ class RowReader:
 
     def _read_as_numbers(self, block: str, line: int) -> int:
         """Read a block in which every line is a full row with plain numbers, and count them. Otherwise return 0."""
+        if self._collector.group_by:
+            return 0  # labels are text, in which 007 is not 7
         mark = self._collector.decimal_mark
         table = self._parse(block, cell_type="float64" if mark else "int64", decimal_mark=mark or ".")
         if table is None:

@@ -7,7 +7,7 @@ from typing import TextIO
 import numpy as np
 
 from rankwise.lengths.manifests.collector import Collector, Manifest
-from rankwise.lengths.manifests.columns import ChosenFields, choose, is_sought, unit_of
+from rankwise.lengths.manifests.columns import ChosenFields, choose, find_all, is_sought, unit_of
 from rankwise.lengths.manifests.errors import ManifestError, quote
 from rankwise.lengths.manifests.headers import SPACES, TableHead, read_head
 from rankwise.lengths.manifests.numbers import is_number, parse_number
@@ -19,7 +19,7 @@ _SHAPE = re.compile(r"\d+(,[1-9]\d*)+")
 _TOTAL = re.compile(r"\b(totals?|sum)\b", re.IGNORECASE)
 
 
-def read_table(text: TextIO, start: str, file_name: str, wanted: Sequence[str]) -> Manifest:
+def read_table(text: TextIO, start: str, file_name: str, wanted: Sequence[str], group_by: Sequence[str]) -> Manifest:
     """Read a table whose text begins with `start`."""
     head = read_head(start, wanted)
     names = _names(head)
@@ -29,8 +29,8 @@ def read_table(text: TextIO, start: str, file_name: str, wanted: Sequence[str]) 
         selection = choose(samples, wanted)
     holds_shapes = not head.header and head.width == 2 and _are_shapes(samples["2"], head, file_name)
     # Spreadsheets part fields with semicolons where the comma is the decimal mark.
-    collector = Collector(selection, usual_mark="," if head.delimiter == ";" else ".")
-    reader = RowReader(head, [names.index(field) for field in selection.fields], collector)
+    collector = Collector(selection, find_all(samples, group_by), usual_mark="," if head.delimiter == ";" else ".")
+    reader = RowReader(head, [names.index(field) for field in collector.fields], collector)
     reader.read(text, shapes=holds_shapes)
     manifest = collector.finish()
 
