@@ -158,4 +158,4 @@ def _draw_costs(axes: Any, name: str, measured: Measured, budget: float, highest
         label += f" (first {len(padded)})"
     axes.set_xlabel(label)
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-    axes.set(xlim=(edges[0], edges[-1]), ylim=(0, 1.06 * highest))
+    axes.set(xlim=(edges[0], edges[-1]), ylim=(0, 1.06 * highest or 1))
