@@ -125,7 +125,7 @@ def _stratified(
     """Rows that span all lengths, or bands of them, in an order in which any run of rows is a fair sample."""
     count = len(batches.cost) // replicas
     are_in_rows = batches.longest is None and batches.groups is None
-    is_banded = options.order == "stratified" and accumulation > 1 and replicas > 1 and not are_in_rows
+    is_banded = options.order == "stratified" and accumulation > 1 and not are_in_rows
     strata = Strata.in_bands(count, replicas, accumulation) if is_banded else Strata.spanning(count, replicas)
     if are_in_rows:
         # Packs come in rows of level load already, from the rows of the shortest examples up.
@@ -134,9 +134,7 @@ def _stratified(
         rows = batches.rows[ascending(batches.rows[:, 0])]
     else:
         kinds, places = _dealt(batches, options, strata)
-        if not is_banded:
-            kinds = [kind[ascending(places[kind[:, 0]])] for kind in kinds]
-        rows = np.concatenate(kinds)
+        rows = np.concatenate([kind[ascending(places[kind[:, 0]])] for kind in kinds])
     tiers = np.arange(count) if batches.longest is None else _tiers_of_equal_rows(rows, batches)
 
     if options.order == "per_rank":
@@ -161,6 +159,8 @@ def _dealt(batches: Batches, options: PlanOptions, strata: Strata) -> tuple[list
     assert batches.longest is not None
     lengths = both_sides(batches.longest)
     kinds = strata.deal(batches.longest, batches.cost, batches.sizes)
+    if options.measured_time is not None and options.is_sized_by_budget:
+        return kinds, lengths  # a measurement must not cost the run its fair steps
     if has_fixed_sizes:
         return trade_fairness_for_speed(kinds, lengths, batches.cost, batches.sizes), lengths
     if np.median(batches.sizes) == 1:
@@ -187,7 +187,7 @@ def _tiers_of_equal_rows(rows: Ints, batches: Batches) -> Ints:
 def _band_after_band(band_rows: Ints, rng: np.random.Generator) -> Ints:
     """An order of rows that are listed band by band, in which each optimizer step takes one from each band.
 
-    A step's rows are at the same depth in their bands, and so of like cost.
+    A step's rows are at the same depth in their bands, and so evenly spaced in length.
     """
     bands = band_order(len(band_rows))
     firsts = bounds_of(band_rows)[bands]

@@ -23,12 +23,13 @@ from rankwise.planning.mixing import (
 from rankwise.planning.options import FixedShapes, PlanOptions
 from rankwise.planning.rebalancing import balanced_bounds, bounds_by_bin, least_time
 from rankwise.planning.row_tokens import bounds_within
-from rankwise.planning.strata import Strata
+from rankwise.planning.strata import FAIR_STRATA, Strata
 
 _FEW_LENGTHS = 64
 _SAMPLED_BUCKETS = 5
 # The most that mixing may add where it is dear: groups are often small, and a cost multiplies its sides' padding.
 _LITTLE_PADDING = 0.02
+_PADDING_FOR_VARIETY = 0.035
 _FEW_ROWS = 100
 _ROWS_THAT_SHARE_SPARE_ROOM = 32
 _MOST_SHARING_GROUPS = 8
@@ -77,6 +78,8 @@ class PaddedBatcher:
             # Fewer batches may do without those.
             self._use(sort_into_bins(lengths, groups, options, strips=False))
             self._windows = self._tight_cut()
+        if mix and options.loss_unit == "examples" and replicas < FAIR_STRATA:
+            self._windows = self._with_varied_large_batches(self._windows)
 
         self._level_rows = None if row_tokens is None else self._keep_rows_within(row_tokens)
         self.has_level_rows = self._level_rows is not None
@@ -238,6 +241,16 @@ class PaddedBatcher:
         row_costs = np.empty_like(costs)
         row_costs[rows] = costs[rows].max(axis=1, keepdims=True)
         return widen_for_free(self._bins, windows, row_costs)
+
+    def _with_varied_large_batches(self, windows: DrawWindows) -> DrawWindows:
+        """Lets the batches with most examples span more lengths, which few ranks leave no free room for.
+
+        Under a loss by example they weigh most in their steps, and short examples of one length are much alike.
+        """
+        if not (self._may_widen and self._is_automatic and self._options.mixes_lengths) or self._lengths.ndim > 1:
+            return windows
+        costs, weights = self._costs(windows), windows.sizes**2.0
+        return widen_for_free(self._bins, windows, costs + _PADDING_FOR_VARIETY * costs.sum() * weights / weights.sum())
 
     def _or_by_bin(self, windows: DrawWindows, *, mix: bool) -> DrawWindows:
         """With only a few distinct lengths, all padding is in the batches that straddle two of them."""
