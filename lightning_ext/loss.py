@@ -1,6 +1,6 @@
 """The callback that makes every example, or every label, weigh the same."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -27,8 +27,9 @@ class TokenMeanLoss(Callback):
         >>> trainer = Trainer(callbacks=[Bucketing(), TokenMeanLoss(count="labels")])
     """
 
-    def __init__(self, count: Count) -> None:
-        self.weights = LossWeights(count)
+    def __init__(self, count: Literal["unset"] | Count = "unset") -> None:
+        # LightningCLI takes `count: null` for a missing argument unless there is a default, which `Counter` refuses.
+        self.weights = LossWeights(count)  # type: ignore[arg-type]
 
     def state_dict(self) -> dict[str, Any]:
         return self.weights.state_dict()

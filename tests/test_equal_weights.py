@@ -4,11 +4,15 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 from torch.utils.data import DataLoader
 
 import accelerate_ext
 import lightning_ext
-from rankwise import BucketLoader, PadCollator, TokenMeanLoss
+from rankwise import BucketLoader, FixedShapes, PadCollator, TokenMeanLoss
 from tests.accelerate.harness import accelerator_for
 from tests.lightning.harness import Recorder, trainer_for
 from tests.ranks import run_ranks
@@ -130,36 +134,82 @@ def test_accelerate_refuses_an_unweighted_loss_until_told_that_it_needs_no_weigh
     assert run_ranks(_unweighted, 1, init=False) == [True]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("compiled", [False, True])
-def test_labels_that_a_causal_model_shifts_are_counted_as_it_counts_them(compiled):
-    from transformers import GPT2Config, GPT2LMHeadModel
+def _compiled(model, how, graphs):
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph.forward, "fullgraph": True}
+    torch.compiler.reset()
+    if how == "in place":
+        model.compile(**options)
+    if how == "a function":
+        return torch.compile(lambda **batch: model(**batch), **options)
+    return torch.compile(model, **options) if how == "a module" else model
 
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)).eval()
+
+@pytest.mark.parametrize(
+    "how", ["not", "a module", *(pytest.param(how, marks=pytest.mark.slow) for how in ("in place", "a function"))]
+)
+def test_labels_that_a_causal_model_shifts_are_counted_as_it_counts_them_and_in_one_graph(how):
+    from tests.trainers.harness import llama
+
+    model, graphs = llama(use_cache=False), []
     rows = [{"input_ids": ids, "labels": ids} for ids in (torch.arange(n + 1) for n in lengths_of(30))]
-    loader = BucketLoader(rows, lengths_of(30) + 1, max_tokens=42, collate_fn=PadCollator())
-    token_mean, forward = (
-        TokenMeanLoss(loader, count="labels"),
-        torch.compile(model, backend="eager", disable=not compiled),
-    )
+    loader = BucketLoader(rows, lengths_of(30) + 1, max_tokens=42, buckets=FixedShapes(1), collate_fn=PadCollator())
+    token_mean, forward = TokenMeanLoss(loader, count="labels"), _compiled(model, how, graphs)
     for batch in loader:
         token_mean(forward(**batch).loss, batch).backward()
+    assert len(graphs) == (how != "not")
     found = flat(p.grad for p in model.parameters())
-    summed = sum(model(**PadCollator()([row])).loss * (len(row["labels"]) - 1) for row in rows)
+    summed = sum(model.forward(**PadCollator()([row])).loss * (len(row["labels"]) - 1) for row in rows)
     expected = flat(torch.autograd.grad(summed, list(model.parameters())))
     assert torch.allclose(found / found.norm(), expected / expected.norm(), atol=1e-6)
 
 
 def _step_loss():
-    module, weighting = Recorder(lr=0), lightning_ext.TokenMeanLoss("labels")
-    trainer_for(2, [weighting], accumulate_grad_batches=2, max_steps=2).fit(module, loader_for(50))
-    return [index for _, step, ids in module.trained if step == 0 for index in ids], weighting.weights.step_loss.shown()
+    scaled, shown = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")), []
+    for options in ({}, {"plugins": [scaled]}):
+        module, weighting = Recorder(lr=0, dtype=torch.float32), lightning_ext.TokenMeanLoss("labels")
+        trainer_for(2, [weighting], accumulate_grad_batches=2, max_steps=2, **options).fit(module, loader_for(50))
+        shown.append(weighting.weights.step_loss.shown()["step_loss"])
+    return [index for _, step, ids in module.trained if step == 0 for index in ids], shown
 
 
-def test_the_bar_gets_the_mean_loss_of_a_whole_step():
-    (first, shown), (second, _) = run_ranks(_step_loss, 2, init=False)
+def test_the_bar_gets_the_mean_loss_of_a_whole_step_also_under_a_loss_scaler():
+    (first, (shown, scaled)), (second, _) = run_ranks(_step_loss, 2, init=False)
     whole_step = collate([Sequences(lengths_of(50))[index] for index in first + second])
-    assert shown == {"step_loss": pytest.approx(mean_loss(network(), whole_step).item(), rel=1e-5)}
+    assert shown == pytest.approx(mean_loss(network(), whole_step).item(), rel=1e-5)
+    assert scaled == pytest.approx(shown, rel=1e-3)
+
+
+def _loss_parallel(count):
+    """Both ranks hold a part of one model, and get the same batches."""
+    model, loader = network(), loader_for(60, num_replicas=1, rank=0, seed=0, unlabelled=range(20))
+    head = ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)
+    parallelize_module(model, init_device_mesh("cpu", (2,)), {"1": head})
+    token_mean, trained, gradients = TokenMeanLoss(loader, count=count), [], []
+    for batch in loader:
+        with loss_parallel():
+            loss = torch.nn.functional.cross_entropy(model(batch["tokens"].flatten()), batch["labels"].flatten())
+            token_mean(loss, batch).backward()
+        trained.append((0, len(gradients), batch["id"].tolist()))
+        gradients.append(flat(parameter.grad for parameter in model.parameters()))
+        model.zero_grad()
+    return (trained, gradients), loader.loop.step_loss.shown()
+
+
+def test_a_loss_that_is_a_dtensor():
+    ranks, shown = zip(*run_ranks(_loss_parallel, 2, "labels"), strict=True)
+    assert worst_error(ranks, lengths_of(60), unlabelled=range(20)) < 1e-9
+    assert 1 < shown[0]["step_loss"] < 4
+
+
+@pytest.mark.parametrize("count", ["examples", "labels"])
+def test_no_loss_is_read_from_its_device(count):
+    """Reading a tensor on the meta device raises."""
+    model, loader = network().to("meta"), loader_for(120)
+    token_mean = TokenMeanLoss(loader, count=count)
+    for batch in loader:
+        token_mean(mean_loss(model, {name: tensor.to("meta") for name, tensor in batch.items()}), batch).backward()
+    assert model[0].weight.grad.is_meta
+    assert loader.state_dict()["divisors"][0]["steps"] == len(loader)
 
 
 def _stock_loader_resumed(folder):

@@ -24,6 +24,13 @@ _IGNORED_LABEL = -100
 _WHOLE_LOSS = "loss"  # the name of the one part of a loss that has no others
 
 
+class _Seen:
+    """What a hook has seen. It only writes here, as torch.compile would make a graph for each value that it read."""
+
+    shifts_labels = False
+    is_compiled = False
+
+
 class Counter:
     """Applies the `count` argument of `TokenMeanLoss` to batches."""
 
@@ -38,6 +45,7 @@ class Counter:
         self.count = count
         self.shifts_labels = False  # whether the model predicts no label for a row's first place
         self._hook: RemovableHandle | None = None
+        self._seen = _Seen()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_hook": None}
@@ -50,11 +58,19 @@ class Counter:
     def watch_models(self) -> None:
         """Sees whether the labels go to a causal language model of transformers, which shifts them itself."""
         if "labels" in self.parts.values() and "transformers" in sys.modules and self._hook is None:
-            self._hook = register_module_forward_hook(partial(_see_call, weakref.ref(self)), with_kwargs=True)
+            self._seen = _Seen()
+            self._hook = register_module_forward_hook(partial(_see_call, self._seen), with_kwargs=True)
             weakref.finalize(self, self._hook.remove)
 
+    def end_forward(self) -> None:
+        """Call after each forward pass. One training batch shows how the model is called."""
+        if self._hook is not None:
+            self.shifts_labels |= self._seen.shifts_labels
+            if not self._seen.is_compiled:  # without the hook, the model would be compiled again
+                self.stop_watching()
+
     def stop_watching(self) -> None:
-        """Takes the hook of `watch_models` off again. One training batch shows how the model is called."""
+        """Takes the hook of `watch_models` off again."""
         if self._hook is not None:
             self._hook.remove()
             self._hook = None
@@ -99,15 +115,16 @@ def _is_count(count: Any) -> bool:
     return callable(count) or (isinstance(count, str) and count in ("examples", "labels"))
 
 
-def _see_call(counter: weakref.ref[Counter], module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-    watcher = counter()
-    if watcher is not None and kwargs.get("labels") is not None and shifts_labels(module):
-        watcher.shifts_labels = True
+def _see_call(seen: _Seen, module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    if torch.compiler.is_compiling():
+        seen.is_compiled = True
+    if kwargs.get("labels") is not None and shifts_labels(module):
+        seen.shifts_labels = True
 
 
 def is_causal_language_model(module: torch.nn.Module) -> bool:
     """Whether this is a model of transformers, or a PEFT wrapper of one, whose loss predicts each next token."""
-    if "transformers" not in sys.modules or not hasattr(module, "can_generate"):
+    if not hasattr(module, "can_generate"):
         return False
     model: Any = module
     # Speech models with a CTC head and encoder-decoder models get labels that need no shift.

@@ -9,8 +9,9 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from rankwise.loading.pack_collator import PackCollator
 from rankwise.state.handover import tensors_in
+from rankwise.training.restoring import after_forward
 
-_SIZES = (7, 5)  # of the two examples
+_LENGTH = 6  # of each example
 
 # Relative errors that rounding explains. A row of another length runs through other kernels.
 _ROUNDING = 5e-3  # covers TF32
@@ -21,9 +22,9 @@ _REMEDY = "Train this model on padded batches: use PadCollator(), and leave out 
 
 
 def check_packing(model: torch.nn.Module, collate_fn: Callable[[list[Any]], Any] | None = None) -> None:
-    """Raises if a model reads an example differently in a packed row than alone.
+    """Raises if a model reads an example differently in a packed row than in a row of its own.
 
-    Models with ALiBi, convolutions or recurrence do, whatever the collator gives them. The check runs four forward
+    Models with ALiBi, convolutions or recurrence do, whatever the collator gives them. The check runs five forward
     passes of a dozen tokens, and changes nothing. Every rank must call if the model is wrapped or sharded.
 
     Args:
@@ -31,7 +32,7 @@ def check_packing(model: torch.nn.Module, collate_fn: Callable[[list[Any]], Any]
         collate_fn: The packing collator that training will use. By default it is `PackCollator()`.
 
     Raises:
-        ValueError: If packed examples see each other, or get other outputs than they do alone.
+        ValueError: If packed examples see each other, or get other outputs than in rows of their own.
 
     Example:
         >>> check_packing(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"))
@@ -42,36 +43,43 @@ def check_packing(model: torch.nn.Module, collate_fn: Callable[[list[Any]], Any]
     first, other_first, second = _examples(inner)
     device = next(model.parameters()).device
 
-    def outputs_of_second(batch: Mapping[str, Any], start: int) -> torch.Tensor:
+    def outputs_of_second(batch: Mapping[str, Any]) -> torch.Tensor:
         inputs = {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
         inputs.pop("labels", None)
         outputs = next(tensors_in(model(**inputs)))
         if outputs.shape[:2] != inputs["input_ids"].shape:
             raise ValueError(f"{name} does not give an output for each token, so it cannot be packed. {_REMEDY}")
-        return outputs.flatten(0, 1)[start : start + _SIZES[1]].float()
+        return outputs.flatten(0, 1)[_LENGTH : 2 * _LENGTH].float()
 
     def packed_after(neighbor: list[int]) -> torch.Tensor:
         batch = collate([{"input_ids": ids, "labels": ids} for ids in (neighbor, second)])
         try:
-            return outputs_of_second({"use_cache": False, **batch}, start=len(neighbor))
+            return outputs_of_second({"use_cache": False, **batch})
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} cannot take a packed row. {_REMEDY} Its own error: {error}") from error
 
-    with _evaluating(model), _noting_dtypes() as dtypes:
-        alone = outputs_of_second({"input_ids": torch.tensor([second]), "use_cache": False}, start=0)
+    def in_row_below(neighbor: list[int]) -> torch.Tensor:
+        return outputs_of_second({"input_ids": torch.tensor([neighbor, second]), "use_cache": False})
+
+    with after_forward(model), torch.no_grad(), _noting_dtypes() as dtypes:
+        model.eval()
+        apart, apart_from_other = in_row_below(first), in_row_below(other_first)
         packed, repeated, beside_other = packed_after(first), packed_after(first), packed_after(other_first)
 
     is_half = bool(dtypes & {torch.float16, torch.bfloat16})
-    rounding = _HALF_PRECISION_ROUNDING if is_half else _ROUNDING
-    # Rows of one shape round alike, so the least trace of the neighbor is a leak. Experts batch by content, though.
-    noise = max(_SAME_SHAPE_ROUNDING, 4 * _difference(repeated, packed))
+    is_quantized = any(parameter.itemsize == 1 for parameter in model.parameters())
+    # An 8-bit model picks its outliers or scales from the whole batch, so even separate rows affect each other.
+    of_any_batch = max(_difference(repeated, packed), _difference(apart_from_other, apart))
+    # Rows of one shape round alike, so any more than that is a leak. Experts batch by content, though.
+    noise = max(_SAME_SHAPE_ROUNDING, 4 * of_any_batch)
+    rounding = max(_HALF_PRECISION_ROUNDING if is_half or is_quantized else _ROUNDING, noise)
     leak = _difference(beside_other, packed)
     if not leak <= (rounding if _has_experts(model) else noise):
         raise ValueError(
             f"{name} lets the examples of a packed row see each other: one's outputs changed by {leak:.2g} of their "
             f"size with the example before it, so gradients would be wrong. {_REMEDY}"
         )
-    shift = _difference(packed, alone)
+    shift = _difference(packed, apart)
     if not shift <= rounding:
         raise ValueError(
             f"{name} gives an example other outputs in a packed row than alone, by {shift:.2g} of their size, so "
@@ -82,9 +90,8 @@ def check_packing(model: torch.nn.Module, collate_fn: Callable[[list[Any]], Any]
 def _examples(model: Any) -> list[list[int]]:
     """Two first examples and a second, from the low token ids, as the high ones may stand for images or sounds."""
     vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
-    ids = torch.randperm(vocabulary, generator=torch.Generator().manual_seed(0)).repeat(sum(_SIZES) * 2)
-    sizes = [_SIZES[0], *_SIZES]
-    return [part.tolist() for part in ids[: sum(sizes)].split(sizes)]
+    ids = torch.randperm(vocabulary, generator=torch.Generator().manual_seed(0)).repeat(3 * _LENGTH)
+    return ids[: 3 * _LENGTH].view(3, _LENGTH).tolist()
 
 
 def _difference(outputs: torch.Tensor, reference: torch.Tensor) -> float:
@@ -94,18 +101,6 @@ def _difference(outputs: torch.Tensor, reference: torch.Tensor) -> float:
 
 def _has_experts(model: torch.nn.Module) -> bool:
     return any("expert" in name for name, _ in model.named_modules())
-
-
-@contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 @contextmanager

@@ -12,9 +12,10 @@ from rankwise.loading.bucket_loader import BucketLoader
 from rankwise.planning import FixedShapes, PlanOptions
 from rankwise.planning.arrays import Floats, Ints, divide_up
 from rankwise.planning.cost import both_sides, over_budget, padded_lengths, size_limits, stock_budget
+from rankwise.training.restoring import accelerators_of, after_training
 from rankwise.training.time_model import FIXED, PAIRS, TOKENS, fit_times, work_of
 from rankwise.training.timer import Stopwatch
-from rankwise.training.trials import accelerators_of, indexed_source, restoring, trial_batch
+from rankwise.training.trials import indexed_source, trial_batch
 
 # The trial lengths are those below which these shares of the data's tokens lie.
 _TOKEN_SHARES = (0.05, 0.25, 0.5, 0.7, 0.85, 0.95, 0.99)
@@ -39,8 +40,8 @@ def find_quadratic_length(
     """Measures the loader's `quadratic_length` on your training step, so that no rank waits for long examples.
 
     It times 56 steps, and more for up to ten seconds, on batches of short to long examples within the loader's budget.
-    Every rank must call, and all get the same value. Weights, buffers, gradients, the optimizer and torch's random
-    streams are left as they were. Times vary, so measure once and write the value into your configuration.
+    Every rank must call, and all get the same value. The model, the optimizer and the random streams are left as they
+    were. Times vary, so measure once and write the value into your configuration.
 
     Args:
         loader: Gives the data, `collate_fn` and budget. It is not changed.
@@ -64,7 +65,7 @@ def find_quadratic_length(
     options = source.options
     if options.max_tokens is None:
         options = replace(options, max_tokens=stock_budget(source.lengths, options))
-    trials = _choose_trials(source.lengths, options)
+    trials = _choose_trials(source.lengths, None if source.groups is None else source.groups.numbers, options)
     if not trials:
         return None
     devices = accelerators_of(model)
@@ -74,7 +75,7 @@ def find_quadratic_length(
         batches = (trial_batch(loader, options, trial.indices, trial.shape) for trial in trials)
         return [_time_step(step, batch, devices) for batch in batches]
 
-    with restoring(model, optimizer):
+    with after_training(model, optimizer):
         rounds = [time_all() for _ in range(_FEWEST_ROUNDS)]
         # Short steps are the noisiest, and the cheapest to repeat. The ranks must agree, in case `step` communicates.
         affordable = min(gather_objects(int(_SPARE_SECONDS / sum(rounds[-1]))))
@@ -102,7 +103,7 @@ def _time_step(step: Callable[[Any], Any], batch: Any, devices: set[torch.device
     return stopwatch.seconds() or 0.0
 
 
-def _choose_trials(lengths: Floats, options: PlanOptions) -> list[_Trial]:
+def _choose_trials(lengths: Floats, groups: Ints | None, options: PlanOptions) -> list[_Trial]:
     """A full and a half batch at each of a few lengths. The halves show the time that any batch takes."""
     usable = np.flatnonzero(~over_budget(lengths, options) & (both_sides(lengths) > 0))
     if not len(usable):
@@ -112,7 +113,10 @@ def _choose_trials(lengths: Floats, options: PlanOptions) -> list[_Trial]:
     places = np.searchsorted(tokens_so_far, np.multiply(_TOKEN_SHARES, tokens_so_far[-1]))
     trials = []
     for place in np.unique(places):
-        full = _full_batch(by_length[place::-1], lengths, options)
+        longest_first = by_length[place::-1]
+        if groups is not None:
+            longest_first = longest_first[groups[longest_first] == groups[longest_first[0]]]
+        full = _full_batch(longest_first, lengths, options)
         half = full[: divide_up(len(full), 2)]
         trials += [_trial_of(full, lengths, options), _trial_of(half, lengths, options)]
     return trials

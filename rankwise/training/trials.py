@@ -1,7 +1,6 @@
-"""Runs the user's training step on trial batches, and leaves no trace of it."""
+"""Makes batches of a loader's examples out of their turn, to count them or to try the user's step on them."""
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +14,6 @@ from rankwise.sources.batch_maker import BatchRequest
 from rankwise.sources.indexed import IndexedSource
 from rankwise.sources.workers import WorkerPool, seed_random_streams
 from rankwise.state.randomness import random_state, set_random_state
-from rankwise.training.predictions import portable
 
 
 def indexed_source(loader: Loader[Any], *, caller: str) -> IndexedSource:
@@ -60,35 +58,3 @@ def read_out_of_turn(
             yield made.batch, [] if made.is_spare else made.indices
     finally:
         set_random_state(users_streams, cpu)
-
-
-def accelerators_of(model: torch.nn.Module) -> set[torch.device]:
-    """The devices other than the CPU that hold a part of the model."""
-    return {tensor.device for tensor in _tensors_of(model) if tensor.device.type not in ("cpu", "meta")}
-
-
-@contextmanager
-def restoring(model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> Iterator[None]:
-    """Puts back the weights, buffers, gradients, optimizer state and torch's random streams.
-
-    The copies wait on the CPU, so that they take none of the memory that is being measured.
-    """
-    values = portable(_tensors_of(model))
-    gradients = portable([tensor.grad for tensor in _tensors_of(model)])
-    optimizer_state = None if optimizer is None else portable(optimizer.state_dict())
-    cuda_indices = [device.index for device in accelerators_of(model) if device.type == "cuda"]
-    model.zero_grad()
-    try:
-        with torch.random.fork_rng(cuda_indices):
-            yield
-    finally:
-        with torch.no_grad():
-            for tensor, value, gradient in zip(_tensors_of(model), values, gradients, strict=True):
-                tensor.copy_(value)
-                tensor.grad = None if gradient is None else gradient.to(tensor.device)
-        if optimizer is not None and optimizer_state is not None:
-            optimizer.load_state_dict(optimizer_state)
-
-
-def _tensors_of(model: torch.nn.Module) -> list[torch.Tensor]:
-    return [*model.parameters(), *model.buffers()]

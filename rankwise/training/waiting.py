@@ -43,7 +43,7 @@ class WaitWatch:
     """Call `start` before a batch's forward pass, and `stop` with its loss. Every rank must call."""
 
     def __init__(self) -> None:
-        self._has_advised = False
+        self._is_done_advising = False
         self._device: torch.device | None = None  # None while nothing is being timed
         self._warm_up_left = _WARM_UP
         self._looked_at = 0  # so many batches
@@ -61,7 +61,8 @@ class WaitWatch:
     def stop(self, loader: Loader[Any], step: StepInfo, loss: torch.Tensor) -> None:
         """Ends the forward pass of the batch in hand, and looks at the times if there are enough."""
         is_auto = loader.revisions.wants_time
-        if not (is_auto or self._may_advise(loader)):
+        self._is_done_advising = self._is_done_advising or not (is_auto or _may_advise(loader))
+        if self._is_done_advising and not is_auto:
             self._device, self._running, self._timed, self._looked_at = None, None, [], 0
             return
         if self._device is None:
@@ -85,13 +86,14 @@ class WaitWatch:
             advice = _advice(loader, self._timed)
             if advice is not None:
                 print_once(advice)
-            self._has_advised = advice is not None or batches >= _LAST_LOOK
+            self._is_done_advising = advice is not None or batches >= _LAST_LOOK
 
-    def _may_advise(self, loader: Loader[Any]) -> bool:
-        options = loader.source.options
-        if self._has_advised or options is None or options.quadratic_length is not None or options.cost is not None:
-            return False
-        return loader.membership.ranks()[0] > 1 and is_rank_zero()
+
+def _may_advise(loader: Loader[Any]) -> bool:
+    options = loader.source.options
+    if options is None or options.quadratic_length is not None or options.cost is not None:
+        return False
+    return loader.membership.ranks()[0] > 1 and is_rank_zero()
 
 
 def _match_ranks(loader: Loader[Any], timed: list[_Timed], *, is_last_look: bool) -> None:
@@ -171,10 +173,11 @@ def _advice(loader: Loader[Any], timed: list[_Timed]) -> str | None:
     """The line to print, if both halves of the batches show that long examples cost more, and ranks wait for it."""
     readings = _readings(loader, timed[:-1])
     # A slow spell of the machine can happen to fall on long examples, but hardly in both halves.
-    models = [_fit(rows, _QUADRATIC, caution=2) for rows in (*np.array_split(readings, 2), readings)]
-    model = models[-1]
-    if model is None or not all(model and model.quadratic_length for model in models):
-        return None
+    for rows in (*np.array_split(readings, 2), readings):
+        model = _fit(rows, _QUADRATIC, caution=2)
+        if model is None or not model.quadratic_length:
+            return None
+    assert model is not None
     replicas = loader.membership.ranks()[0]
     steps = [batch.step for batch in timed]
     ranks = range(0, replicas, divide_up(replicas, _MOST_RANKS))

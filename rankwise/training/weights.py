@@ -126,7 +126,7 @@ class LossWeights:
         in_hand = self._in_hand
         assert in_hand is not None
         batch = in_hand.batch
-        self.counter.stop_watching()
+        self.counter.end_forward()
         in_hand.losses += 1
         if batch.loader is not None and batch.step is not None and in_hand.losses == 1:
             self.wait_watch.stop(batch.loader, batch.step, loss)

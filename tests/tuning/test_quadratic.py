@@ -43,6 +43,18 @@ def test_the_steps_own_cost_is_found(monkeypatch, case):
     assert measure(monkeypatch, Clock(150, fixed=300), **CASES[case]) == 150
 
 
+def test_trial_batches_hold_one_group(monkeypatch):
+    clock = Clock(150)
+    monkeypatch.setattr(timer, "time", clock)
+
+    def step(ids):
+        assert len({index % 3 for index in ids}) == 1
+        clock.compute([TEXT[ids].max()] * len(ids))
+
+    loader = BucketLoader(range(len(TEXT)), TEXT, batch_size=4, groups=np.arange(len(TEXT)) % 3, collate_fn=list)
+    assert find_quadratic_length(loader, step, network()) == 150
+
+
 def test_noise_and_stalls_move_the_value_little(monkeypatch):
     found = [measure(monkeypatch, Clock(150, fixed=100, noise=0.03, stalls=0.3, seed=seed)) for seed in range(3)]
     assert found == pytest.approx([150] * 3, rel=0.2)
