@@ -1,6 +1,8 @@
 """Fine-tuning and generation with a pretrained chat model, beside TRL's own ways of batching."""
 
+import contextlib
 import copy
+import io
 import random
 import tempfile
 import time
@@ -13,7 +15,7 @@ from benchmarks.tables import heading, row
 from rankwise.demo import standard_library_texts
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LAYERS = 3
+LAYERS = 2
 BATCH_SIZE, MAX_LENGTH = 8, 1024  # TRL's defaults
 BUDGET = BATCH_SIZE * MAX_LENGTH  # the memory that those need, in padded tokens
 LONGEST = 2048
@@ -58,47 +60,37 @@ def held_out_loss(model: torch.nn.Module, chats: list[list[int]]) -> float:
 
 
 def fine_tune(model: torch.nn.Module, tokenizer: object, chats: list[list[int]], held_out: list[list[int]]) -> None:
+    """One script as it is, with each of TRL's own remedies for padding, and with our one line."""
     import datasets
-    from transformers import PrinterCallback
     from trl import SFTConfig, SFTTrainer
 
     from accelerate_ext import bucketed
 
     datasets.disable_progress_bars()
     data = datasets.Dataset.from_dict({"input_ids": chats})
-    all_tokens = sum(map(len, chats))
-    # The number of optimizer steps decides the loss after one epoch. Of our three budgets, the first takes about as
-    # many steps as packing, the second as the defaults, and the third uses all of the memory.
     ways = {
-        "SFTTrainer, defaults": ({}, None),
-        "SFTTrainer, group_by_length": ({"train_sampling_strategy": "group_by_length"}, None),
-        "SFTTrainer, packing": ({"packing": True, "per_device_train_batch_size": 1}, None),
-        **{f"bucketed, max_tokens={budget}": ({"max_length": None}, budget) for budget in (1280, 2048, BUDGET)},
+        "unchanged": (SFTTrainer, {}),
+        "group_by_length": (SFTTrainer, {"train_sampling_strategy": "group_by_length"}),
+        # With eight packed rows to a batch an epoch has a fifth of the steps, and without flash attention is slower.
+        "packing, one row a batch": (SFTTrainer, {"packing": True, "per_device_train_batch_size": 1}),
+        "bucketed(SFTTrainer)": (bucketed(SFTTrainer), {}),
     }
-    title = f"One epoch of {len(chats)} chats, {all_tokens:,} tokens, in at most {BUDGET:,} tokens of memory"
-    heading(title, "Trainer", "Steps", "Largest batch", "Tokens cut", "Real tokens/s", "To defaults", "Held-out loss")
-    default_rate = None
-    for name, (settings, max_tokens) in ways.items():
-        with tempfile.TemporaryDirectory() as folder:
+    title = f"One epoch of {len(chats)} chats, in TRL's default batches of {BATCH_SIZE}"
+    heading(title, "Script", "Steps", "Largest batch", "Padding", "Seconds", "Speed", "Held-out loss")
+    unchanged_seconds = None
+    for name, (trainer_class, settings) in ways.items():
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             common = {"num_train_epochs": 1, "learning_rate": 3e-4, "save_strategy": "no", "disable_tqdm": True}
             args = SFTConfig(folder, use_cpu=True, bf16=False, **common, **settings)
-            trainer_class, options = SFTTrainer, {}
-            if max_tokens is not None:
-                trainer_class, options = bucketed(SFTTrainer), {"max_tokens": max_tokens}
-                options["bucketing"] = {"oversize": "alone"}
-            trainer = trainer_class(
-                copy.deepcopy(model), args, train_dataset=data, processing_class=tokenizer, **options
-            )
-            trainer.remove_callback(PrinterCallback)
+            trainer = trainer_class(copy.deepcopy(model), args, train_dataset=data, processing_class=tokenizer)
             sizes = note_batch_sizes(trainer.model)
-            start = time.perf_counter()
+            start = time.perf_counter()  # measuring and planning are a part of `train`
             steps = trainer.train().global_step
             seconds = time.perf_counter() - start
-        trained = sum(map(len, trainer.train_dataset["input_ids"]))
-        rate, largest = trained / seconds, max(sizes)
-        default_rate = default_rate or rate
-        loss = held_out_loss(trainer.model, held_out)
-        row(name, steps, largest, all_tokens - trained, f"{rate:,.0f}", f"{rate / default_rate:.2f}x", f"{loss:.3f}")
+        unchanged_seconds = unchanged_seconds or seconds
+        largest, padding = max(sizes), 1 - sum(map(len, trainer.train_dataset["input_ids"])) / sum(sizes)
+        speed, loss = unchanged_seconds / seconds, held_out_loss(trainer.model, held_out)
+        row(name, steps, f"{largest:,}", f"{padding:.0%}", f"{seconds:.1f}", f"{speed:.2f}x", f"{loss:.3f}")
 
 
 def note_batch_sizes(model: torch.nn.Module) -> list[int]:
@@ -142,7 +134,7 @@ def generate(model: torch.nn.Module, pad: int, prompts: list[list[int]]) -> None
         row(name, f"{rate:.1f}", f"{rate / first[0]:.2f}x", f"{same} of {len(rows)}")
 
 
-def run(chats: int = 192, held_out: int = 64, prompts: int = 400) -> None:
+def run(chats: int = 192, held_out: int = 64, prompts: int = 200) -> None:
     import transformers
 
     transformers.logging.set_verbosity_error()

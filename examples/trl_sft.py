@@ -1,8 +1,9 @@
-"""Fine-tunes a small chat model with TRL and LoRA, on batches that fill a token budget.
+"""Fine-tunes a small chat model with TRL and LoRA. `bucketed` is the only change to an ordinary script.
 
     pip install trl peft
     python examples/trl_sft.py                          # add --examples 32 for a first try on a CPU
-    torchrun --nproc-per-node 2 examples/trl_sft.py     # the same steps and the same model
+    python examples/trl_sft.py --stock                  # without the change: the same steps, with more padding
+    torchrun --nproc-per-node 2 examples/trl_sft.py
 
 Stop it and start it again, on any number of processes: it goes on from its last checkpoint.
 """
@@ -33,33 +34,34 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--examples", type=int, default=1000)
     parser.add_argument("--output", type=Path, default=Path("checkpoints/trl_sft"))
+    parser.add_argument("--stock", action="store_true", help="use SFTTrainer as it is")
     options = parser.parse_args()
 
     chats = Dataset.from_list([chat_about(function) for function in standard_library_texts(options.examples)])
     data = chats.train_test_split(test_size=0.1, seed=0)
+    output = options.output / ("stock" if options.stock else "bucketed")
     has_gpu = torch.cuda.is_available()
     arguments = SFTConfig(
-        str(options.output),
+        str(output),
         num_train_epochs=1,
         learning_rate=5e-4,
-        max_length=None,  # long chats are split below, so none is cut off
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
         logging_steps=1,
         save_steps=5,
         save_total_limit=2,
         use_cpu=not has_gpu,
         bf16=has_gpu,
     )
-    trainer = bucketed(SFTTrainer)(
+    trainer_class = SFTTrainer if options.stock else bucketed(SFTTrainer)
+    trainer = trainer_class(
         options.model,
         arguments,
         train_dataset=data["train"],
         eval_dataset=data["test"],
         peft_config=LoraConfig(r=8, task_type="CAUSAL_LM"),
-        max_tokens=2048,  # what fits in one device's memory
-        step_tokens=4096,  # what one optimizer step holds, on any number of devices
-        bucketing={"oversize": "split"},
     )
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(options.output))
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(output))
     print_once(f"Held-out loss: {trainer.evaluate()['eval_loss']:.3f}")
 
 
