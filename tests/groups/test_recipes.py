@@ -43,13 +43,23 @@ def test_the_image_example_learns(tmp_path):
     assert float(last) < float(first)
 
 
-def _graphs():
+def _graphs(edit):
     names = set_up("graphs")
-    return train("graphs", names, watched=names["model"])
+    return train("graphs", names, watched=names["model"], edit=edit)
 
 
-def test_graphs():
-    ranks = run_ranks(_graphs, 2, init=False)
+_GRAPHS_TAKEN_OVER = (
+    'loader = prepare_loader(accelerator, loader, count="examples")',
+    """
+from torch_geometric.loader import DataLoader
+loader = DataLoader(graphs, batch_size=6, shuffle=True)
+loader = prepare_loader(accelerator, loader, lengths=sizes, packed=True, count="examples")""",
+)
+
+
+@pytest.mark.parametrize("edit", [("", ""), _GRAPHS_TAKEN_OVER], ids=["as printed", "one line"])
+def test_graphs(edit):
+    ranks = run_ranks(_graphs, 2, edit, init=False)
     names = set_up("graphs")
     graphs, model = names["graphs"], names["model"]
 
@@ -99,7 +109,7 @@ def _transducer(edit):
     return train("transducers", names, watched=names["model"].joiner, notes=lambda: places[-1], edit=edit)
 
 
-_TAKE_OVER = (
+_TRANSDUCER_TAKEN_OVER = (
     'trainer = L.Trainer(max_epochs=1, callbacks=[Bucketing(count="examples")])',
     """
 loader = torch.utils.data.DataLoader(recordings, batch_size=4, shuffle=True, collate_fn=PadCollator())
@@ -109,7 +119,7 @@ trainer = L.Trainer(max_epochs=1, callbacks=[bucketing])""",
 
 
 @pytest.mark.parametrize(
-    ("edit", "budget"), [(("", ""), 500), (_TAKE_OVER, 4 * 19 * 10)], ids=["as printed", "one line"]
+    ("edit", "budget"), [(("", ""), 500), (_TRANSDUCER_TAKEN_OVER, 4 * 19 * 10)], ids=["as printed", "one line"]
 )
 def test_a_transducer_in_lightning(edit, budget):
     ranks = run_ranks(_transducer, 2, edit, init=False)
