@@ -19,6 +19,7 @@ needs_gpu = pytest.mark.skipif(
 ON_STAND_IN = "NCCL_STAND_IN_FOLDER" in os.environ
 needs_kernels = pytest.mark.skipif(ON_STAND_IN, reason="the stand-in computes nothing")
 needs_stand_in = pytest.mark.skipif(not ON_STAND_IN, reason="needs the stand-in; `make test-nccl` runs it")
+sets_timeout = pytest.mark.skipif(torch.__version__ < "2.9", reason="this gloo keeps the timeout that it started with")
 each_backend = pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, needs_gpu])])
 
 

@@ -17,20 +17,22 @@ from torch.utils.data import DataLoader
 from lightning_ext import RankWatchdog, RingDDPStrategy
 from rankwise import Ring, failure_mode, open_rings
 from rankwise.watchdog.watchdog import Watchdog
-from tests.rings.backends import device, each_backend, set_timeout, start_world
+from tests.rings.backends import device, each_backend, set_timeout, sets_timeout, start_world
 from tests.rings.faults import Faulty, Line, lightning_job, make_trainer, plain_job, shorten_timeout
 from tests.rings.jobs import Job, run_job
 
 FAULTS = [
-    ("sleep", 2, ["at epoch 0, step 2, loading a batch", "time.sleep(600)"]),
-    ("SIGSTOP", 2, ["is stopped"]),
+    pytest.param("sleep", 2, ["at epoch 0, step 2, loading a batch", "time.sleep(600)"], marks=sets_timeout),
+    pytest.param("SIGSTOP", 2, ["is stopped"], marks=sets_timeout),
     ("SIGKILL", None, ["has died"]),
     ("SIGTERM", None, ["received SIGTERM"]),
     ("raise", None, ["raised an exception at epoch 0, step 2", "ValueError: a corrupt sample"]),
 ]
 
 
-@pytest.mark.parametrize(("fault", "timeout", "phrases"), FAULTS, ids=[row[0] for row in FAULTS])
+@pytest.mark.parametrize(
+    ("fault", "timeout", "phrases"), FAULTS, ids=["sleep", "SIGSTOP", "SIGKILL", "SIGTERM", "raise"]
+)
 def test_the_strategy_names_the_rank_and_ends_the_job(tmp_path, fault, timeout, phrases):
     jobs = [Job(tmp_path, lightning_job, 3, fault, culprit, timeout) for culprit in (0, 1)]
     for culprit, outcome in enumerate([job.finish() for job in jobs]):
@@ -43,6 +45,7 @@ def _short_then_checkpoint(culprit):
     lightning_job("short", culprit, 2, enable_checkpointing=True)
 
 
+@sets_timeout
 def test_one_batch_fewer(tmp_path):
     jobs = [Job(tmp_path, lightning_job, 3, "short", culprit, 2) for culprit in (0, 1)]
     jobs += [Job(tmp_path, _short_then_checkpoint, 2, culprit) for culprit in (0, 1)]
@@ -52,6 +55,7 @@ def test_one_batch_fewer(tmp_path):
         assert outcome.codes[1 - culprit] != 0
 
 
+@sets_timeout
 def test_a_sleeping_loader_worker_is_not_left_behind(tmp_path):
     report = run_job(tmp_path, plain_job, 4, "gloo", "sleep", 3, 2, 1, nodes=2).failed_cleanly()
     assert "held up by rank 3." in report
@@ -60,7 +64,8 @@ def test_a_sleeping_loader_worker_is_not_left_behind(tmp_path):
 
 def _opposite_order(backend):
     start_world(backend)
-    with open_rings({1: Ring(), 2: Ring()}) as rings, Watchdog():
+    ring = Ring(timeout=4 if backend == "gloo" else None)  # NCCL may take longer to connect
+    with open_rings({1: ring, 2: ring}) as rings, Watchdog():
         for ring_id in (1, 2):
             shorten_timeout(4, rings[ring_id])
         for ring_id in (2, 1) if dist.get_rank() == 0 else (1, 2):
@@ -132,6 +137,7 @@ def _spawn():
     torch.multiprocessing.start_processes(_spawned_rank, nprocs=2, start_method="fork")
 
 
+@sets_timeout
 def test_an_error_that_multiprocessing_turns_into_an_exit(tmp_path):
     assert "held up by rank 1." in run_job(tmp_path, _spawn, 1).failed_cleanly()
 
@@ -190,6 +196,7 @@ def _catch_in_lightning():
 
 
 @each_backend
+@sets_timeout
 def test_the_raise_mode_gives_an_error_that_names_the_rank(tmp_path, backend):
     jobs = [Job(tmp_path, _catch, 3, backend, "sleep", 4), Job(tmp_path, _catch_in_lightning, 2)]
     asleep, signalled = [job.finish() for job in jobs]
@@ -253,6 +260,7 @@ def test_a_rank_that_exited_with_0_is_not_dead_to_a_gather(tmp_path):
 
 
 @pytest.mark.slow
+@sets_timeout
 def test_healthy_jobs_are_left_alone(tmp_path):
     jobs = [Job(tmp_path, job, 2) for job in (_slow_but_healthy, _all_raise_then_go_on, _rank_zero_leaves_first)]
     slow, retried, early = [job.finish() for job in jobs]

@@ -13,7 +13,7 @@ from rankwise.distributed.rings import Ring, RingLayoutError, open_rings, reduce
 from rankwise.distributed.rings.gradients import RingReducer, may_overlap
 from rankwise.distributed.rings.job import RingJob
 from tests.ranks import run_ranks
-from tests.rings.backends import device, each_backend, needs_kernels, run_on, set_timeout
+from tests.rings.backends import device, each_backend, needs_kernels, run_on, set_timeout, sets_timeout
 
 CASES = [("deal", [1, 2]), ("split", [1, 2, 0]), ("hierarchical", [3, 4])]
 
@@ -125,6 +125,7 @@ def _peer_never_comes(mode, ring_ids):
 
 
 @pytest.mark.parametrize(("mode", "ring_ids"), [("deal", [1, 2]), ("split", [1, 2]), ("hierarchical", [3, 4])])
+@sets_timeout
 def test_a_failed_collective_raises_from_backward(mode, ring_ids):
     assert run_ranks(_peer_never_comes, 2, mode, ring_ids) == [None, None]
 

@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.rings.backends import each_backend
+from tests.rings.backends import each_backend, sets_timeout
 from tests.rings.soak import soak
 
 
 @pytest.mark.slow
+@sets_timeout
 @each_backend
 @pytest.mark.parametrize("faulty", [False, True], ids=["healthy", "faulty"])
 def test_random_jobs(backend, faulty):
