@@ -24,6 +24,7 @@ class StepSizing:
         self._source = source
         self._accumulation = 1  # the training loop's own setting
         self._announced = False
+        self._last_own: tuple[tuple[PlanOptions, int, int], StepSize] | None = None
 
     @property
     def step_tokens(self) -> Any:
@@ -140,7 +141,11 @@ class StepSizing:
         return self._source.options or _NO_BUDGET
 
     def _own(self, replicas: int) -> StepSize:
-        return StepSize.of(self._options, replicas, self._accumulation)
+        # This is asked in every step, and a StepSize checks its values when it is made.
+        key = self._options, replicas, self._accumulation
+        if self._last_own is None or self._last_own[0] != key:
+            self._last_own = key, StepSize.of(*key)
+        return self._last_own[1]
 
     def _is_resized(self, replicas: int) -> bool:
         """Whether a saved step is kept that these ranks and options would not make."""
