@@ -27,6 +27,7 @@ from rankwise.planning.strata import (
     Strata,
     band_order,
     by_group,
+    gather_outliers,
     spread_out,
     trade_fairness_for_speed,
     wait_less_than_at_random,
@@ -163,9 +164,9 @@ def _dealt(batches: Batches, options: PlanOptions, strata: Strata) -> tuple[list
         return kinds, lengths  # a measurement must not cost the run its fair steps
     if has_fixed_sizes:
         return trade_fairness_for_speed(kinds, lengths, batches.cost, batches.sizes), lengths
-    if np.median(batches.sizes) == 1:
-        return wait_less_than_at_random(kinds, lengths, batches.cost), lengths
-    return kinds, lengths
+    if options.batch_size == 1:
+        kinds = wait_less_than_at_random(kinds, lengths, batches.cost)
+    return [gather_outliers(rows, batches.cost) for rows in kinds], lengths
 
 
 def _traits(batches: Batches) -> list[Any]:

@@ -23,7 +23,7 @@ from rankwise.planning.mixing import (
 from rankwise.planning.options import FixedShapes, PlanOptions
 from rankwise.planning.rebalancing import balanced_bounds, bounds_by_bin, least_time
 from rankwise.planning.row_tokens import bounds_within
-from rankwise.planning.strata import FAIR_STRATA, Strata
+from rankwise.planning.strata import FAIR_STRATA, Strata, waits_long
 
 _FEW_LENGTHS = 64
 _SAMPLED_BUCKETS = 5
@@ -240,6 +240,8 @@ class PaddedBatcher:
         costs, rows = self._costs(windows), self._rows(windows)
         row_costs = np.empty_like(costs)
         row_costs[rows] = costs[rows].max(axis=1, keepdims=True)
+        if self._options.batch_size is not None and waits_long([rows], costs):
+            row_costs = np.minimum(row_costs, np.median(costs))  # the outliers will move, and the room with them
         return widen_for_free(self._bins, windows, row_costs)
 
     def _with_varied_large_batches(self, windows: DrawWindows) -> DrawWindows:

@@ -25,6 +25,8 @@ _NEIGHBOURS_IN_COST = 8
 _MOST_WAITING = 0.2
 _DATA_LOST_TO_SKEW = 0.15
 _LESS_THAN_AT_RANDOM = 0.95
+_OUTLIER = 1.25  # times the cost of the mean batch
+_OUTLIERS_TOGETHER = (2, 3)
 _COST_BANDS = (2, 4, 8, 16, 48, 128)
 
 
@@ -118,6 +120,27 @@ def by_group(groups: Ints) -> Floats:
     places = np.empty(len(groups))
     places[ascending(groups)] = np.arange(len(groups))
     return places
+
+
+def gather_outliers(rows: Ints, costs: Floats) -> Ints:
+    """The same rows, unless ranks wait long for single examples that cost more than whole batches do.
+
+    Then a few of those share a row, and so one wait. At least half of each row stays as it is.
+    """
+    replicas = rows.shape[1]
+    costliest_first = ascending(costs[rows].max(axis=1))[::-1]
+    with_outlier = np.count_nonzero(costs[rows].max(axis=1) > _OUTLIER * costs[rows].mean())
+    gathered = rows
+    for together in _OUTLIERS_TOGETHER:
+        if together > replicas / 2 or not waits_long([gathered], costs):
+            break
+        # So many rows pool their longest batches, which are in the last columns, and take them back in order of cost.
+        chosen = costliest_first[: with_outlier // together * together]
+        pools = rows[chosen, -together:].reshape(-1, together * together)
+        by_cost = np.take_along_axis(pools, np.argsort(costs[pools], axis=1, kind="stable"), axis=1)
+        gathered = rows.copy()
+        gathered[chosen, -together:] = by_cost.reshape(-1, together)
+    return gathered
 
 
 def wait_less_than_at_random(kinds: list[Ints], lengths: Floats, costs: Floats) -> list[Ints]:

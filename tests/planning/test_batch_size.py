@@ -155,3 +155,23 @@ def test_steps_that_were_sized_by_a_budget_are_kept_whatever_a_row_holds():
     lengths, kept = TEXT[:400], StepSize(replicas=2, accumulation=1, max_tokens=4096)
     resumed = Planner(lengths, PlanOptions(batch_size=8, row_length=10_000), 2, kept=kept)
     assert -(-resumed.steps // resumed.accumulation) == Planner(lengths, PlanOptions(4096), 2).steps
+
+
+@pytest.mark.parametrize(("batch_size", "most"), [(1, 0.8), (4, 0.55), (16, 0.3)])
+def test_outliers_share_their_wait(batch_size, most):
+    lengths = as_lengths(np.minimum(20 * (1 + np.random.default_rng(4).pareto(1.5, 12_000)), 4096).astype(int))
+    plan = Planner(lengths, PlanOptions(batch_size=batch_size), 8).plan(0, 0)
+    assert sorted(plan.members[plan.fillers :]) == list(range(len(lengths)))
+    assert measure_plan(lengths, plan).waste <= most * stock_waste(lengths, batch_size)
+
+
+def test_a_measured_time_leaves_full_batches_in_fair_steps():
+    options = PlanOptions(max_tokens=4096, quadratic_length="auto", measured_time=TimeRates(1, 1 / 100))
+    assert skew(TEXT, Planner(TEXT, options, 8).plan(0, 0)) < 0.15
+
+
+@pytest.mark.parametrize(("loss_unit", "level"), [("examples", "sizes"), ("tokens", "real")])
+def test_a_lone_batch_is_level_in_the_unit_of_the_loss(loss_unit, level):
+    plan = Planner(TEXT, PlanOptions(batch_size=16, loss_unit=loss_unit), 1).plan(0, 0)
+    held = getattr(measure_plan(TEXT, plan), level)
+    assert held.std() < 0.15 * held.mean()
