@@ -9,12 +9,13 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from rankwise.distributed.membership import Membership
 from rankwise.hooks.metrics import FillerGuard
-from rankwise.loading.bad_examples import SkippedExamples, with_fillers
+from rankwise.loading.bad_examples import SkippedExamples
 from rankwise.loading.guards import LOADER_MISUSE, refuse_callers
 from rankwise.loading.loader_collator import LoaderCollator
 from rankwise.loading.loop import Loop, UserLoop
 from rankwise.loading.open_passes import closed_at_exit
 from rankwise.loading.opening import Opening
+from rankwise.loading.reading import next_epoch, read_epoch
 from rankwise.loading.revisions import Revisions
 from rankwise.loading.step_size import StepSizing, recount
 from rankwise.planning.arrays import divide_up
@@ -187,8 +188,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
 
     def next_epoch(self, previous: Position, *, finished: bool) -> Position:
         """The start of the epoch after `previous`. `finished` says that the data was read to its end."""
-        progress = self.source.carry_over(previous, finished=finished)
-        return replace(previous, epoch=previous.epoch + 1, batches=0, cycle=0, progress=progress)
+        return next_epoch(self.source, previous, finished=finished)
 
     def batches_before(self, position: Position) -> int:
         """The batches of the epoch up to `position`, counted as if its steps had been cut as they are now."""
@@ -217,21 +217,17 @@ class Loader(DataLoader[Any], Generic[Batch]):
         """The rest of an epoch, each batch with what is known of it. It changes no position of the loader's."""
         FillerGuard.release_earlier_passes()
         context = replace(self._agreed_context(), evaluation=evaluation)
-        if not evaluation:
-            self.revisions.apply_due(position.optimizer_steps)
         accumulation = self.source.accumulation(context)
         if not evaluation:
             self.sizing.announce(context.replicas, accumulation)
         position = replace(position, batches=self.batches_before(position), accumulation=accumulation)
         states_loaded = self._states_loaded
-        with (
-            closing(self._following_revisions(position, context)) as batches,
-            closing(self._numbered(self._usable(batches, position, context), position)) as numbered,
-        ):
-            is_sampled_in_turn = not evaluation and not isinstance(self.source, IndexedSource)
-            if is_sampled_in_turn:
-                self.opening = Opening(numbered, accumulation=accumulation)
-            for step, batch in self.opening if is_sampled_in_turn and self.opening else numbered:
+        batches = read_epoch(self.source, position, context, revisions=self.revisions, skipped=self.skipped)
+        is_sampled_in_turn = not evaluation and not isinstance(self.source, IndexedSource)
+        if is_sampled_in_turn:
+            self.opening = Opening(batches, accumulation=accumulation)
+        with closing(batches):
+            for step, batch in self.opening if is_sampled_in_turn and self.opening else batches:
                 yield step, batch
                 if self._states_loaded != states_loaded:
                     return
@@ -251,49 +247,6 @@ class Loader(DataLoader[Any], Generic[Batch]):
     @sampler.setter
     def sampler(self, _: Any) -> None:
         """DataLoader's constructor sets one."""
-
-    def _following_revisions(self, position: Position, context: ReadContext) -> Batches:
-        """The source's batches. When the options change, the rest of a planned epoch is planned again."""
-        while True:
-            with closing(self.source.read(position, context)) as batches:
-                for step, batch in batches:
-                    yield step, batch  # which is numbered by the time that the next is asked for
-                    is_between_steps = step.ends_step and not step.last and not context.evaluation
-                    is_revised = is_between_steps and self.revisions.apply_due(step.after.optimizer_steps)
-                    if is_revised and step.batches_left is not None:
-                        position = step.after
-                        break
-                else:
-                    return
-
-    def _usable(self, batches: Batches, position: Position, context: ReadContext) -> Batches:
-        """Counts the examples that were skipped, and puts fillers in place of empty batches."""
-        if context.skips_bad_examples:
-            epoch_key = self.source.settings(context), position.shuffle_epoch
-            batches = self.skipped.watch(
-                batches, epoch_key=epoch_key, examples=self.source.epoch_examples(context), replicas=context.replicas
-            )
-        return batches if self.source.fills_empty_batches else with_fillers(batches)
-
-    def _numbered(self, batches: Batches, position: Position) -> Batches:
-        """Gives each batch its place in the epoch and in its optimizer step."""
-        assert position.accumulation is not None
-        accumulation = position.accumulation
-        for step, batch in batches:
-            number = position.batches + 1
-            step.ends_step = step.last or number % accumulation == 0
-            position = Position(
-                epoch=position.epoch,
-                batches=number,
-                progress=step.progress,
-                accumulation=accumulation,
-                cycle=position.cycle,
-                tokens=position.tokens + step.real_length,
-                optimizer_steps=position.optimizer_steps + step.ends_step,
-            )
-            step.after = position
-            step.resume_at = self.next_epoch(position, finished=True) if step.last else position
-            yield step, batch
 
     def context(self, *, needs_ranks: bool = True) -> ReadContext:
         """Who reads the source, and how. No communication."""

@@ -6,9 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from rankwise.distributed.collectives import gather_objects
+from rankwise.planning.arrays import divide_up
 from rankwise.planning.options import LossUnit, TimeRates
-from rankwise.sources.base import Source
+from rankwise.progress import print_once
+from rankwise.sources.base import ReadContext, Source
 from rankwise.state.format import Learned, MeasuredTime
+from rankwise.state.position import Position
 
 
 class Revisions:
@@ -58,19 +61,30 @@ class Revisions:
         with self._lock:
             yield self._steps_read + 1
 
-    def apply_due(self, optimizer_steps: int) -> bool:
+    def apply_due(self, position: Position, context: ReadContext) -> bool:
         """The reader calls this between two optimizer steps. Returns whether the options have just changed."""
         with self._lock:
             self._is_unit_settled = True
-            self._steps_read = optimizer_steps
+            self._steps_read = position.optimizer_steps
             measured, options = self.measured, self._source.options
-        if measured is None or options is None or optimizer_steps < measured.from_step:
+        if measured is None or options is None or position.optimizer_steps < measured.from_step:
             return False
-        rates = None if measured.rates is None else TimeRates(*measured.rates)
-        if rates == options.measured_time:
+        if _rates_of(measured) == options.measured_time:
             return False
-        self._source.revise(measured_time=rates)
-        return True
+        # A loop stops at the length that it has read, so any further batches would be lost.
+        whole, left = self._batch_counts(position, context)
+        self._source.revise(measured_time=_rates_of(measured))
+        new_whole, new_left = self._batch_counts(position, context)
+        if (new_whole, new_left) == (whole, left):
+            return True
+        self._source.revise(measured_time=options.measured_time)
+        if new_whole == whole and left is not None:
+            next_epoch = position.optimizer_steps + divide_up(left, position.accumulation or 1)
+            self.measured = measured._replace(from_step=next_epoch)
+        else:
+            self.measured = measured._replace(rates=None)
+            print_once("rankwise: matching the ranks by time would change the number of steps, so no batch changes.")
+        return False
 
     def saved(self) -> Learned:
         """What a checkpoint holds."""
@@ -83,5 +97,15 @@ class Revisions:
         if options is None:
             return
         self.measured = learned.measured_time if options.quadratic_length == "auto" else None
-        self._source.revise(loss_unit=learned.loss_unit, measured_time=None)
-        self.apply_due(optimizer_steps)
+        is_in_use = self.measured is not None and optimizer_steps > self.measured.from_step
+        self._source.revise(loss_unit=learned.loss_unit, measured_time=_rates_of(self.measured) if is_in_use else None)
+        self._is_unit_settled = True
+
+    def _batch_counts(self, position: Position, context: ReadContext) -> tuple[Any, int | None]:
+        """The batches of a whole epoch and of a step, and those that are left of this epoch."""
+        source = self._source
+        return (source.length(context), source.accumulation(context)), source.batches_left(position, context)
+
+
+def _rates_of(measured: MeasuredTime | None) -> TimeRates | None:
+    return None if measured is None or measured.rates is None else TimeRates(*measured.rates)

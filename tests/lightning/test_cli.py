@@ -106,8 +106,6 @@ def test_every_option_is_saved_and_loads_again(name):
     forms = {option: [*VALUES[option], *MORE_VALUES.get((name, option), [])] for option in options}
     if name == "StreamBucketLoader" and "groups" in forms:
         forms["groups"] = [FUNCTION]
-    if name == "TokenMeanLoss":
-        forms["count"].remove(None)  # null is taken for missing
     parser = LightningArgumentParser(exit_on_error=False)
     parser.add_class_arguments(kind, "own", skip={"dataset", "datasets"}, instantiate=False)
     required = {option: values[0] for option, values in forms.items() if option in parameters and values}

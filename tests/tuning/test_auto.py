@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import accelerate_ext
-from rankwise import BucketLoader, Mix, TokenMeanLoss
+from rankwise import BucketLoader, FixedShapes, Mix, TokenMeanLoss
 from rankwise.training import timer
 from tests.accelerate.harness import accelerator_for
 from tests.lightning.harness import Recorder, SaveEachBatch, trainer_for
@@ -169,6 +169,34 @@ def _quiet_and_noisy():
 
 def test_it_times_more_steps_where_times_are_noisy():
     assert run_ranks(_quiet_and_noisy, 3) == [(17, 53)] * 3
+
+
+OPTIONS = [
+    {"max_tokens": 400},
+    {"max_tokens": 400, "packed": True},
+    {"max_tokens": 400, "step_tokens": 1500},
+    {"max_tokens": 400, "groups": np.arange(len(TEXT)) % 7, "sync_groups": True},
+    {"batch_size": 8, "max_tokens": 300},
+    {"batch_size": 8, "buckets": FixedShapes(4)},
+    {"batch_size": 8, "order": "per_rank"},
+]
+
+
+def _with_each_option():
+    found = []
+    for options in OPTIONS:
+        loader = loader_of(TEXT, quadratic_length="auto", **options)
+        length = len(loader)
+        epochs = [train(loader, Clock(50), TEXT)[0] for _ in range(2)]
+        assert [len(batches) for batches in epochs] == [length, length], options
+        assert loader.state_dict()["measured_time"], options
+        found += epochs
+    return found
+
+
+def test_the_number_of_batches_never_changes():
+    for ranks in zip(*run_ranks(_with_each_option, 2), strict=True):
+        assert ids_in(ids for own in ranks for ids in own) == list(range(len(TEXT)))
 
 
 class Attending(Recorder):
