@@ -14,13 +14,14 @@ from accelerate import Accelerator
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
 
 import accelerate_ext
 import lightning_ext
 import rankwise
 from tests.launches.commands import ROOT
 from tests.ranks import run_ranks
-from tests.toy import flat, loader_for, mean_loss, network
+from tests.toy import Sequences, collate, flat, loader_for, mean_loss, network
 
 BLOCKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/preemption.md").read_text(encoding="utf-8"), re.DOTALL)
 RECIPES = dict(zip(["lightning", "accelerate", "fabric"], BLOCKS, strict=True))
@@ -109,6 +110,12 @@ def run_recipe(kind, folder, signal_at=None, text=None, **accelerator_options):
     model, loader = Model(signal_at), loader_for(LENGTHS, seed=0)
     assert len(loader) == STEPS_AN_EPOCH
     names = {"folder": str(folder), "epochs": EPOCHS, "model": model, "loader": loader, "os": os, "fsspec": fsspec}
+    takeover = {}
+    if kind.endswith(", one line"):
+        kind, takeover = kind.removesuffix(", one line"), {"lengths": LENGTHS}
+        torch.manual_seed(0)
+        names["loader"] = loader = DataLoader(Sequences(LENGTHS), batch_size=4, shuffle=True, collate_fn=collate)
+        names["lengths"] = LENGTHS
     (optimizer,), (scheduler,) = model.configure_optimizers()
     if kind == "lightning":
         names |= vars(lightning_ext) | {"L": L, "ModelCheckpoint": ModelCheckpoint}
@@ -116,7 +123,7 @@ def run_recipe(kind, folder, signal_at=None, text=None, **accelerator_options):
         accelerator = Accelerator(cpu=True, **accelerator_options)
         accelerator.register_for_checkpointing(scheduler)
         names["model"], optimizer = accelerator.prepare(model, optimizer)
-        names["loader"] = accelerate_ext.prepare_loader(accelerator, loader)
+        names["loader"] = accelerate_ext.prepare_loader(accelerator, loader, **takeover)
         names["token_mean"] = accelerate_ext.TokenMeanLoss(accelerator, count="labels")
         names |= {"accelerator": accelerator, "SaveOnPreemption": accelerate_ext.SaveOnPreemption}
     else:

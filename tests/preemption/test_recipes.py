@@ -9,7 +9,7 @@ from accelerate import Accelerator
 
 import accelerate_ext
 from rankwise import Preemption
-from tests.preemption.recipes import in_folder, run_alone, run_recipe
+from tests.preemption.recipes import RECIPES, in_folder, run_alone, run_recipe
 
 
 def lightning_script(checkpoint="ModelCheckpoint(save_last=True)", options="", fit='ckpt_path="last"'):
@@ -21,10 +21,15 @@ trainer.fit(model, loader, {fit})
 
 
 VALIDATED = 'val_dataloaders=[[0]], ckpt_path="last"'
+ONE_LINE = RECIPES["lightning"].replace(
+    'Bucketing(), TokenMeanLoss("labels")', 'Bucketing(lengths=lengths, count="labels")'
+)
 SCRIPTS = {
     "lightning": ("lightning", "run", None),
     "lightning, remote": ("lightning", "bucket://run", None),
     "accelerate": ("accelerate", "run", None),
+    "lightning, one line": ("lightning, one line", "run", ONE_LINE),
+    "accelerate, one line": ("accelerate, one line", "run", None),
     "fabric": ("fabric", "run", None),
     "fabric, remote": ("fabric", "bucket://run", None),
     "no dirpath": ("lightning", "", lightning_script()),
@@ -53,7 +58,7 @@ def _preempted_often(kind, folder, text):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_script_that_is_preempted_often_ends_as_the_unbroken_run(script):
     first_steps = run_alone(_preempted_often, *SCRIPTS[script])
-    assert first_steps == [0, 1, 4 if script == "accelerate" else 3, None]
+    assert first_steps == [0, 1, 4 if script.startswith("accelerate") else 3, None]
 
 
 def _other_experiments():
