@@ -4,6 +4,9 @@ PYTHON ?= python3
 NCCL_VENV ?= .venv-nccl
 OLDEST_VENV ?= .venv-oldest
 
+# The large environments are installed uncompiled. Without this, each process would compile torch anew.
+test-oldest test-nccl: export PYTHONDONTWRITEBYTECODE =
+
 .PHONY: demo test test-slow test-oldest test-deepspeed test-nccl test-gpu soak lint docs bench
 
 demo: $(VENV)/.demo
