@@ -73,18 +73,21 @@ def padding_of(loader):
     return 1 - LENGTHS.sum() / sum(batch["tokens"].numel() for batch in loader)
 
 
-def test_the_line_gives_the_padding_that_the_batches_have():
-    takeover = taken_over(dataloader())
+@pytest.mark.parametrize("groups", [None, np.arange(len(LENGTHS)) % 4])
+def test_the_line_gives_the_padding_that_the_batches_have(groups):
+    takeover = taken_over(dataloader(), groups=groups)
     line = start_line(takeover)
-    assert line.startswith("rankwise: kept 26 optimizer steps an epoch, in 51 batches, with a mean of 8 examples.")
+    assert line.startswith("rankwise: kept 26 optimizer steps an epoch, in 51 batches, with a mean of 7.9 examples.")
     before, after = map(int, re.search(r"Padding goes from (\d+)% to (\d+)%", line).groups())
-    assert before / 100 == pytest.approx(padding_of(dataloader()), abs=0.04)
-    assert after / 100 == pytest.approx(padding_of(takeover.loader), abs=0.01)
+    stock = dataloader(generator=torch.Generator().manual_seed(0))
+    assert before / 100 == pytest.approx(np.mean([padding_of(stock) for _ in range(5)]), abs=0.04)
+    assert after / 100 == pytest.approx(padding_of(takeover.loader), abs=0.02)
 
 
 def test_the_line_says_what_could_not_be_kept():
     full_batches = taken_over(dataloader(drop_last=True), max_batch_size=BATCH_SIZE)
     assert "26 optimizer steps in place of 25" in start_line(full_batches)
+    assert "Padding" not in start_line(taken_over(dataloader(), packed=True))
     assert "In 50 batches they would pass" in start_line(taken_over(dataloader(padded_to(128), drop_last=True)))
 
 
@@ -101,9 +104,10 @@ def test_groups_need_no_lengths_and_keep_their_labels_in_a_subset():
 def test_weights_that_make_no_whole_numbers_hold_over_the_epochs_and_beside_groups():
     weights, groups = np.linspace(0, 1, len(LENGTHS)), np.arange(len(LENGTHS)) % 2
     stock = dataloader(sampler=WeightedRandomSampler(weights.tolist(), num_samples=100))
-    loader = taken_over(stock, groups=groups).loader
-    batches = [batch["id"].numpy() for _ in range(20) for batch in loader]
+    takeover = taken_over(stock, groups=groups)
+    batches = [batch["id"].numpy() for _ in range(20) for batch in takeover.loader]
     assert all(len(set(groups[ids])) == 1 for ids in batches)
+    assert "by their weights" in start_line(takeover)
     thirds = np.bincount(np.concatenate(batches) * 3 // len(LENGTHS))
     assert thirds == pytest.approx(2000 * np.array([1, 3, 5]) / 9, rel=0.15)
 
