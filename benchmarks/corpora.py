@@ -26,6 +26,9 @@ def paragraphs() -> list[str]:
     return _shuffled(paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
 
 
+CORPORA = {"functions": docstrings_and_functions, "classes": classes, "paragraphs": paragraphs}
+
+
 def _shuffled(texts: Iterable[str]) -> list[str]:
     distinct = [text for text in dict.fromkeys(texts) if text.strip()]
     random.Random(0).shuffle(distinct)

@@ -1,5 +1,6 @@
 """How much data and time each sampler needs to reach the held-out loss of random steps, on eight ranks' steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -7,178 +8,154 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import learning_samplers as samplers
-from benchmarks.learning_runs import Curve, Results, curve, data_and_model, measure_quadratic_length, seconds_per_token
-from benchmarks.learning_samplers import Sampler, examples_in
-from benchmarks.learning_tasks import Task, classifier_task, language_tasks
+from benchmarks.learning_runs import DEFAULT_CACHE, Mean, Results, Run, digest
+from benchmarks.learning_samplers import Sampler, Samplers, Step, examples_in
+from benchmarks.learning_tasks import Task
+from benchmarks.learning_times import attention_share, auto_rates, quadratic_length_of, seconds_per_token
+from benchmarks.noise import task_gradients
 from benchmarks.tables import heading, row
-from rankwise.planning.measures import skew_of_steps
 
-SEEDS = (0, 1, 2)
-DEFAULT_RESULTS = Path.home() / ".cache/rankwise/learning.json"
+RANKS, BATCH_SIZE, SEEDS = 8, 16, 8
+DEFAULT_RESULTS = DEFAULT_CACHE / "learning.json"
+_TASK = partial(Task, examples=12_288, held_out=2048, width=32, learning_rate=3e-2)
+TASKS = (_TASK("tokens"), _TASK("examples", network="Conformer"))
+
+STOCK = "stock loader"
 RANDOM = "random steps, cut by length"
+LHOTSE = "Lhotse, defaults"
 OURS = "rankwise"
-_LONGER = 1.5  # random steps also run this much longer, to show what more data gains
+_SHORTER = 2 / 3  # random steps also run for this share of the epoch, to show what data gains
 
 
 @dataclass
-class Comparison:
-    task: Task
-    samplers: dict[str, Sampler]
-    curves: dict[str, list[Curve]]
-    longer_random: list[Curve] | None
+class Outcome:
+    """What a sampler gave with each seed."""
 
-    def final(self, name: str, score: str) -> np.ndarray:
-        """The score at the end of each seed's run."""
-        return np.array([run[-1][score] for run in self.curves[name]])
-
-    def extra_data(self, name: str) -> np.ndarray:
-        """For each seed, with the loss taken to fall in a straight line against the logarithm of the data."""
-        random_loss = self.final(RANDOM, "loss")
-        gain = random_loss.mean() - np.mean([run[-1]["loss"] for run in self.longer_random])
-        trained = self.final(name, "tokens") / self.final(RANDOM, "tokens")  # a sampler may leave examples out
-        return trained * _LONGER ** ((self.final(name, "loss") - random_loss) / gain) - 1
+    steps: list[list[Step]]
+    noise: np.ndarray
+    loss: np.ndarray
+    data_needed: np.ndarray  # over that of random steps
 
 
-def _samplers_for(task: Task, results: Results) -> dict[str, Sampler]:
-    lengths, steps = task.lengths, task.steps_per_epoch
-    setting = [*data_and_model(task)[:2], steps]
-    # It is kept with the curves, as another measurement would give other batches.
-    quadratic_length = results.get(["quadratic_length", *setting], partial(measure_quadratic_length, task))
-    tune_lhotse = partial(samplers.best_lhotse_settings, lengths, steps, quadratic_length)
-    synced = results.get(["Lhotse, synced", *setting], partial(tune_lhotse, sync=True))
-    independent = results.get(["Lhotse, independent buckets", *setting], partial(tune_lhotse, sync=False))
-    ours = samplers.ours(lengths, steps)
-    mean_batch_size = len(lengths) / steps / samplers.RANKS
-    return {
-        "stock loader, one batch a rank": samplers.stock(len(lengths), steps, None),
-        "stock loader, within our budget": samplers.stock(
-            len(lengths), steps, int(ours.settings["max_tokens"] // lengths.max())
-        ),
-        RANDOM: samplers.cut_by_length(lengths, steps, quadratic_length),
-        "Lhotse, synced": samplers.lhotse(lengths, synced),
-        "Lhotse, independent": samplers.lhotse(lengths, independent),
-        OURS: ours,
-        f"{OURS}, measured cost": samplers.ours(lengths, steps, quadratic_length=quadratic_length),
-        f"{OURS}, measured cost, max_batch_size": samplers.ours(
-            lengths, steps, quadratic_length=quadratic_length, max_batch_size=round(2 * mean_batch_size)
-        ),
+def peers_for(task: Task, results: Results) -> dict[str, Sampler]:
+    """Their settings are kept with the results, as another measurement would give other steps to train on."""
+    make = Samplers(task.lengths, RANKS, BATCH_SIZE)
+    quadratic_length = _kept_quadratic_length(task, results)
+    tuned = partial(make.best_lhotse_settings, quadratic_length)
+    lhotse_settings = {
+        LHOTSE: make.lhotse_settings,
+        "Lhotse, tuned, synced": partial(tuned, sync_buckets=True),
+        "Lhotse, tuned, independent": partial(tuned, sync_buckets=False),
     }
+    if task.unit == "examples":  # a batch of very many short examples would outweigh the rest of its step
+        lhotse_settings["Lhotse, tuned, `max_cuts`"] = partial(tuned, sync_buckets=False, max_cuts=2 * BATCH_SIZE)
+    peers = {STOCK: make.stock(), RANDOM: make.cut_by_length(quadratic_length)}
+    for name, find in lhotse_settings.items():
+        peers[name] = make.lhotse(results.get(digest(task, name, RANKS, BATCH_SIZE, quadratic_length), find))
+    return peers
 
 
-def compare(task: Task, results: Results) -> Comparison:
-    """Trains every sampler with every seed, or reads the runs from `results`."""
-    compared = _samplers_for(task, results)
-    curves = {}
-    for name, sampler in compared.items():
-        # The stock loader has the same steps and gradients, and only takes longer over them.
-        trained = compared[RANDOM] if name.startswith("stock") else sampler
-        curves[name] = [curve(task, trained, seed, task.epochs, results) for seed in SEEDS]
-    longer_epochs = task.epochs * _LONGER
-    longer = None
-    if longer_epochs.is_integer():
-        longer = [curve(task, compared[RANDOM], seed, int(longer_epochs), results) for seed in SEEDS]
-    return Comparison(task, compared, curves, longer)
+def ours_for(task: Task, results: Results, seeds: int) -> dict[str, Sampler]:
+    """Each seed has its own measurement by "auto", which is kept with the results."""
+    make = Samplers(task.lengths, RANKS, BATCH_SIZE)
+    rates = results.get(digest(task, "auto", BATCH_SIZE, seeds), lambda: auto_rates([task], BATCH_SIZE, seeds)[0])
+    return {OURS: make.ours(loss_unit=task.unit), f'{OURS}, `"auto"`': make.ours(rates, loss_unit=task.unit)}
 
 
-def _time_samplers(comparison: Comparison, *, every: int) -> dict[str, float]:
-    """Seconds a token, from one step in `every`. The stock loader's steps are slow and alike, so it has fewer."""
+def _kept_quadratic_length(task: Task, results: Results) -> float | None:
+    return results.get(digest(task, "quadratic_length"), partial(quadratic_length_of, task, BATCH_SIZE))
+
+
+def train(task: Task, samplers: dict[str, Sampler], results: Results, seeds: int) -> dict[str, Outcome]:
+    """Trains every sampler with every seed, or reads the runs from `results`. None of this depends on a clock."""
+    gradients = task_gradients(task, results.folder)
+    steps = {name: [sampler.steps(seed) for seed in range(seeds)] for name, sampler in samplers.items()}
+    examples = {name: [[examples_in([step]) for step in epoch] for epoch in steps[name]] for name in samplers}
+
+    def losses(name: str, count: int | None = None) -> np.ndarray:
+        divisor = samplers[name].divisor
+        runs = [Run(task, epoch[:count], divisor, seed) for seed, epoch in enumerate(examples[name])]
+        return results.held_out_losses(runs)
+
+    # The loss is taken to fall in a straight line against the logarithm of the data.
+    whole = len(steps[RANDOM][0])
+    shorter = round(_SHORTER * whole)
+    slope = np.mean(losses(RANDOM, shorter) - losses(RANDOM)) / np.log(whole / shorter)
+
+    outcomes = {}
+    for name, sampler in samplers.items():
+        noise = np.array([gradients.noise(epoch, sampler.divisor) for epoch in examples[name]])
+        # A sampler may leave examples out, or repeat some.
+        trained = np.array([task.lengths[examples_in(epoch)].sum() for epoch in steps[name]]) / task.lengths.sum()
+        loss = losses(name)
+        outcomes[name] = Outcome(steps[name], noise, loss, trained * np.exp((loss - losses(RANDOM)) / slope))
+    return outcomes
+
+
+def _time(task: Task, outcomes: dict[str, Outcome]) -> dict[str, np.ndarray]:
+    """Seconds a token. The seeds share an epoch's steps, and the stock loader's slow and alike steps are thinned."""
     steps = {}
-    for name, sampler in comparison.samplers.items():
-        stride = 3 * every if name.startswith("stock") else every
-        steps[name] = sampler.steps(SEEDS[0], 0)[::stride]
-    return seconds_per_token(comparison.task, steps)
+    for name, outcome in outcomes.items():
+        stride = len(outcome.steps) * (3 if name == STOCK else 1)
+        steps[name] = [epoch[seed::stride] for seed, epoch in enumerate(outcome.steps)]
+    return seconds_per_token(task, steps)
 
 
-def _skew(task: Task, sampler: Sampler) -> float:
-    steps = [examples_in([step]) for step in sampler.steps(SEEDS[0], 0)]
-    step_numbers = np.repeat(np.arange(len(steps)), [len(step) for step in steps])
-    return skew_of_steps(task.lengths[np.concatenate(steps)].astype(float), step_numbers)
+def _print_outcomes(title: str, outcomes: dict[str, Outcome], rates: dict[str, np.ndarray]) -> None:
+    seconds = {name: rates[name] * outcome.data_needed for name, outcome in outcomes.items()}
+    best_peer = min((name for name in seconds if not name.startswith(OURS)), key=lambda name: seconds[name].prod())
+    references = {"Over stock": STOCK, "Over Lhotse's defaults": LHOTSE, "Over the best peer": best_peer}
+    heading(title, "Sampler", "Noise", "Held-out loss", "Extra data", "Thousand tokens a second", *references)
+    for name, outcome in outcomes.items():
+        row(
+            name,
+            f"{Mean.of(outcome.noise):.2f}",
+            f"{Mean.of(outcome.loss):.3f}",
+            f"{Mean.of(outcome.data_needed - 1):.1%}",
+            f"{Mean.of_ratios(1e-3 / rates[name]):,.0f}",
+            *(f"{Mean.of_ratios(seconds[other] / seconds[name]):.2f}" for other in references.values()),
+        )
 
 
-def _spread(values: np.ndarray, form: str) -> str:
-    return f"{values.mean():{form}} ({values.min():{form}} to {values.max():{form}})"
+def _print_settings(task: Task, samplers: dict[str, Sampler], outcomes: dict[str, Outcome]) -> None:
+    heading(f"{task.name}: settings", "Sampler", "Steps", "Tokens a step", "Settings")
+    for name, sampler in samplers.items():
+        steps = outcomes[name].steps[0]
+        settings = ", ".join(f"{option}={value!r}" for option, value in sampler.settings.items())
+        row(name, len(steps), f"{task.lengths[examples_in(steps)].sum() / len(steps):,.0f}", f"`{settings}`")
 
 
-def _speedups(seconds: dict[str, float], name: str) -> list[str]:
-    """How much sooner than the better stock loader, and than Lhotse's best."""
-    bests = (min(time for other, time in seconds.items() if other.startswith(peer)) for peer in ("stock", "Lhotse"))
-    return [f"{best / seconds[name]:.2f}x" for best in bests]
-
-
-def _print_settings(comparison: Comparison) -> None:
-    task = comparison.task
-    heading(f"{task.name}: settings for {len(task.train):,} texts", "Sampler", "Tokens a step", "Skew", "Settings")
-    for name, sampler in comparison.samplers.items():
-        settings = ", ".join(f"{option}={value}" for option, value in sampler.settings.items())
-        steps = sampler.steps(SEEDS[0], 0)
-        tokens = task.lengths[examples_in(steps)].sum()
-        row(name, f"{tokens / len(steps):,.0f}", f"{_skew(task, sampler):.2f}", f"`{settings}`")
-
-
-def _print_language(comparison: Comparison, rates: dict[str, float]) -> None:
-    task = comparison.task
-    tokens = task.epochs * task.lengths.sum()
-    seconds = {name: rate * tokens * (1 + comparison.extra_data(name).mean()) for name, rate in rates.items()}
-    columns = "Held-out loss", "Extra data", "Tokens a second", "Time to random steps' loss"
-    heading(task.name, "Sampler", *columns, "Over stock", "Over Lhotse's best")
-    for name, rate in rates.items():
-        loss = f"{comparison.final(name, 'loss').mean():.3f}"
-        extra = _spread(comparison.extra_data(name), ".1%")
-        row(name, loss, extra, f"{1 / rate:,.0f}", f"{seconds[name]:.2f} s", *_speedups(seconds, name))
-
-
-def _print_classifier(comparison: Comparison, rates: dict[str, float]) -> None:
-    scores = {"loss": ".3f", "accuracy": ".1%", "calibration error": ".1%", "bias": "+.1%"}
-    columns = "Held-out loss", "Accuracy", "Calibration error", "Predicted share less true", "Tokens a second"
-    heading(comparison.task.name, "Sampler", *columns, "Speed over stock", "Over Lhotse's best")
-    for name, rate in rates.items():
-        cells = [_spread(comparison.final(name, score), form) for score, form in scores.items()]
-        row(name, *cells, f"{1 / rate:,.0f}", *_speedups(rates, name))
-
-
-def draw(timed: list[tuple[Comparison, dict[str, float]]], path: Path) -> None:
-    """Held-out loss against data above, and against time below, as the mean over the seeds."""
+def _draw(outcomes_by_task: dict[Task, dict[str, Outcome]], path: Path) -> None:
+    """Extra data against noise, with the standard errors."""
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+    from matplotlib.ticker import PercentFormatter
 
-    figure = Figure(figsize=(4.4 * len(timed), 7.5), layout="constrained")
-    columns = figure.subplots(2, len(timed), sharey="col", squeeze=False).T
-    for (by_data, by_time), (comparison, rates) in zip(columns, timed, strict=True):
-        for number, (name, runs) in enumerate(comparison.curves.items()):
-            tokens, losses = np.mean([[(point["tokens"], point["loss"]) for point in run] for run in runs], axis=0).T
-            shown = slice(len(tokens) // 4, None)  # the steep start would hide the differences
-            width = 2.5 if name.startswith(OURS) else 1.2
-            style = {"color": f"C{number}", "linewidth": width, "marker": ".", "label": name}
-            by_time.plot(tokens[shown] * rates[name], losses[shown], **style)
-            if not name.startswith("stock"):
-                by_data.plot(tokens[shown] / 1e6, losses[shown], **style)
-        for panel in (by_data, by_time):
-            panel.axhline(comparison.final(RANDOM, "loss").mean(), color="grey", linestyle=":")
-        by_data.set(title=comparison.task.name, xlabel="Millions of tokens")
-        by_time.set(xlabel="Seconds", xscale="log")
-        by_time.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        by_time.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        by_time.xaxis.set_minor_formatter(NullFormatter())
-    figure.legend(*columns[0][1].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
-    figure.supylabel("Held-out loss (the dotted line is where random steps end)")
+    figure = Figure(figsize=(4 * len(outcomes_by_task), 4), layout="constrained")
+    panels = figure.subplots(1, len(outcomes_by_task), squeeze=False)[0]
+    for panel, (task, outcomes) in zip(panels, outcomes_by_task.items(), strict=True):
+        for name, outcome in outcomes.items():
+            if name != STOCK:
+                noise, extra = Mean.of(outcome.noise), Mean.of(outcome.data_needed - 1)
+                marker = "o" if name.startswith(OURS) else "s"
+                panel.errorbar(noise.value, extra.value, extra.error, noise.error, marker, label=name.replace("`", ""))
+        panel.set(title=task.name, xlabel="Noise")
+        panel.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+    panels[0].set(ylabel="Extra data")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)
 
 
-def run(results_file: Path, plot: Path | None) -> None:
+def run(results_file: Path, plot: Path | None, tasks: Sequence[Task] = TASKS, seeds: int = SEEDS) -> None:
     torch.set_num_threads(1)  # a rank's share of the machine
     torch.set_flush_denormal(True)  # they would slow some runs of a CPU and not others
     results = Results(results_file)
-    by_token, by_example = (compare(task, results) for task in language_tasks(10_000, steps_per_epoch=90))
-    classifier = compare(classifier_task(3000, steps_per_epoch=50), results)
-
-    # The two losses share their model and batches, and so their times.
-    language_rates = _time_samplers(by_token, every=1)
-    classifier_rates = _time_samplers(classifier, every=3)
-    _print_language(by_token, language_rates)
-    _print_language(by_example, language_rates)
-    _print_classifier(classifier, classifier_rates)
-    _print_settings(by_token)
-    _print_settings(classifier)
+    outcomes_by_task = {}
+    for task in tasks:
+        samplers = peers_for(task, results) | ours_for(task, results, seeds)
+        outcomes = outcomes_by_task[task] = train(task, samplers, results, seeds)
+        attention = attention_share(task, _kept_quadratic_length(task, results))
+        title = f"{task.name}: attention is {attention:.0%} of the work"
+        _print_outcomes(title, outcomes, _time(task, outcomes))
+        _print_settings(task, samplers, outcomes)
     if plot:
-        draw([(by_token, language_rates), (by_example, language_rates), (classifier, classifier_rates)], plot)
+        _draw(outcomes_by_task, plot)

@@ -1,189 +1,150 @@
-"""The tasks of the `learning` benchmark, on the standard library's docstrings and code."""
+"""The models that the benchmarks of learning train, and the texts that they train them on."""
 
-import ast
-import random
-import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.corpora import CORPORA
 from rankwise import PadCollator
 from rankwise.demo import LanguageModel, TokenDataset, count_labels
+from rankwise.demo.text import VOCABULARY
+from rankwise.planning.options import LossUnit
 
-PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
-_NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
-_CALIBRATION_BINS = 10
-_EVALUATION_ROWS = 32
-
-collate = PadCollator()
 Batch = dict[str, torch.Tensor]
 
+_HIDE_ONE_IN = 3
+_KERNEL = 9
 
-@dataclass
+collate = PadCollator()
+
+
+def _feed_forward(width: int) -> nn.Module:
+    return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width))
+
+
+class Conformer(nn.Module):
+    """One Conformer block that fills in hidden tokens, as speech encoders are pretrained to fill in frames.
+
+    Its convolution has layer norm in place of batch norm, so that no example's gradient depends on its batch.
+    """
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.words = nn.Embedding(VOCABULARY, width)
+        self.first_half, self.second_half = _feed_forward(width), _feed_forward(width)
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge = nn.Linear(width, width)
+        self.gate = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GLU())
+        self.convolve = nn.Conv1d(width, width, _KERNEL, padding=_KERNEL // 2, groups=width)
+        self.mix = nn.Sequential(nn.LayerNorm(width), nn.SiLU(), nn.Linear(width, width))
+        self.predict = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, VOCABULARY))
+
+    def label_losses(self, batch: Batch) -> torch.Tensor:
+        """The losses of the hidden tokens, scaled so that a row adds up to its mean loss times its length."""
+        is_real = batch["labels"] != -100
+        tokens = batch["labels"].clamp(min=0)
+        tokens[:, ::_HIDE_ONE_IN] = 0
+        states = self._encode(self.words(tokens), is_real)
+
+        logits, labels = self.predict(states[:, ::_HIDE_ONE_IN]), batch["labels"][:, ::_HIDE_ONE_IN]
+        losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+        return losses * is_real.sum(dim=1, keepdim=True) / is_real[:, ::_HIDE_ONE_IN].sum(dim=1, keepdim=True)
+
+    def _encode(self, states: torch.Tensor, is_real: torch.Tensor) -> torch.Tensor:
+        states = states + self.first_half(states) / 2
+        query, key, value = self.project(states).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value, attn_mask=is_real[:, None, None])
+        states = states + self.merge(attended.transpose(1, 2).flatten(2))
+        gated = self.gate(states) * is_real[..., None]
+        states = states + self.mix(self.convolve(gated.transpose(1, 2)).transpose(1, 2))
+        return states + self.second_half(states) / 2
+
+
+class MeanLoss(nn.Module):
+    """Maps a batch to its mean loss: over its tokens, or over its examples' own means as in speech recognition."""
+
+    def __init__(self, network: LanguageModel | Conformer, unit: LossUnit) -> None:
+        super().__init__()
+        self.network, self.unit = network, unit
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        return self.summed(batch) / (count_labels(batch) if self.unit == "tokens" else len(batch["labels"]))
+
+    def summed(self, batch: Batch) -> torch.Tensor:
+        """The loss before it is divided by the batch's tokens or examples."""
+        losses = self.network.label_losses(batch).sum(dim=1)
+        return losses.sum() if self.unit == "tokens" else (losses / (batch["labels"] != -100).sum(dim=1)).sum()
+
+
+@dataclass(frozen=True)
 class Task:
-    """A model, its data and its training settings. The model maps a batch to its mean loss."""
+    """A model of one layer, its loss and its texts. Indices from `examples` on are those of the held-out texts."""
 
-    name: str
-    train: Sequence[dict[str, Any]]
-    held_out: Sequence[dict[str, Any]]
-    make_model: Callable[[], nn.Module]
-    count: Callable[[Batch], Any]  # the terms that the loss is a mean of
-    evaluate: Callable[[nn.Module, list[Batch]], dict[str, float]]
-    learning_rate: float
-    epochs: int
-    steps_per_epoch: int
-    evaluations: int  # in a run
+    unit: LossUnit
+    examples: int
+    held_out: int = 0
+    corpus: str = "functions"
+    longest: int = 512
+    network: Literal["Transformer", "Conformer"] = "Transformer"
+    width: int = 48
+    heads: int = 2
+    learning_rate: float = 1e-2
 
-    def __post_init__(self) -> None:
-        self.lengths = np.array([len(example["tokens"]) for example in self.train])
-        by_length = sorted(self.held_out, key=lambda example: len(example["tokens"]))
-        starts = range(0, len(by_length), _EVALUATION_ROWS)
-        self.held_out_batches = [collate(by_length[start : start + _EVALUATION_ROWS]) for start in starts]
+    @property
+    def name(self) -> str:
+        return f"{self.network}, loss by {self.unit[:-1]}"
+
+    @property
+    def count(self) -> Literal["labels", "examples"]:
+        """The loss's unit, as `TokenMeanLoss` takes it."""
+        return "labels" if self.unit == "tokens" else "examples"
+
+    @property
+    def all_lengths(self) -> np.ndarray:
+        return _texts(self.corpus, self.examples + self.held_out, self.longest)[1]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Those of the training texts."""
+        return self.all_lengths[: self.examples]
+
+    @property
+    def dataset(self) -> list[Batch]:
+        """The training texts."""
+        return self._rows[: self.examples]
 
     def batch(self, indices: Sequence[int]) -> Batch:
-        return collate([self.train[index] for index in indices])
+        return collate([self._rows[index] for index in indices])
 
-    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        return torch.optim.AdamW(trained, lr=self.learning_rate)
+    def terms(self, indices: Sequence[int]) -> int:
+        """How many terms the loss of these examples is a mean of."""
+        return int(self.all_lengths[indices].sum()) if self.unit == "tokens" else len(indices)
 
+    def model(self, seed: int) -> MeanLoss:
+        torch.manual_seed(seed)
+        if self.network == "Conformer":
+            return MeanLoss(Conformer(self.width, self.heads), self.unit)
+        return MeanLoss(LanguageModel(self.width, layers=1, longest=self.longest, heads=self.heads), self.unit)
 
-class Function(NamedTuple):
-    docstring: str | None
-    code: str  # without the docstring
+    def optimizer(self, model: nn.Module) -> torch.optim.AdamW:
+        return torch.optim.AdamW(model.parameters(), lr=self.learning_rate)
+
+    @property
+    def _rows(self) -> list[Batch]:
+        return _texts(self.corpus, self.examples + self.held_out, self.longest)[0]
 
 
 @cache
-def library_functions() -> list[Function]:
-    """Every function of the standard library, in a fixed random order."""
-    root = Path(sysconfig.get_path("stdlib"))
-    functions = []
-    for file in sorted(root.rglob("*.py")):
-        if _NOT_THE_LIBRARY & set(file.relative_to(root).parts):
-            continue
-        source = file.read_text(encoding="utf-8")
-        lines = source.split("\n")
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.FunctionDef):
-                docstring = ast.get_docstring(node)
-                head = lines[node.lineno - 1 : node.body[0].lineno - 1]
-                first_of_body = node.body[0].end_lineno if docstring else node.body[0].lineno - 1
-                functions.append(Function(docstring, "\n".join(head + lines[first_of_body : node.end_lineno])))
-    random.Random(0).shuffle(functions)
-    return functions
-
-
-def count_examples(batch: Batch) -> int:
-    return len(batch["tokens"])
-
-
-class LossByExample(LanguageModel):
-    """Its loss is the mean over examples of each example's own mean, as in speech recognition or retrieval."""
-
-    def forward(self, batch: Batch) -> torch.Tensor:
-        labels_in_row = (batch["labels"] != -100).sum(dim=1)
-        return (self.label_losses(batch).sum(dim=1) / labels_in_row).mean()
-
-
-def _mean_loss(count: Callable[[Batch], Any], model: nn.Module, batches: list[Batch]) -> dict[str, float]:
-    summed = sum(model(batch) * count(batch) for batch in batches)
-    return {"loss": float(summed / sum(map(count, batches)))}
-
-
-def language_tasks(examples: int, steps_per_epoch: int) -> list[Task]:
-    """Next-token prediction on two kinds of text whose lengths differ: prose, which is short, and code."""
-    longest = 512
-    texts = list(dict.fromkeys(text for function in library_functions() for text in function if text))
-    random.Random(0).shuffle(texts)
-    data = TokenDataset(texts[: examples + examples // 5], longest)
-    rows = [data[index] for index in range(len(data))]
-    losses = {"Loss by token": (LanguageModel, count_labels), "Loss by example": (LossByExample, count_examples)}
-    return [
-        Task(
-            name,
-            train=rows[:examples],
-            held_out=rows[examples:],
-            make_model=partial(model_class, width=48, layers=1, longest=longest),
-            count=count,
-            evaluate=partial(_mean_loss, count),
-            learning_rate=2.5e-2,
-            epochs=2,
-            steps_per_epoch=steps_per_epoch,
-            evaluations=8,
-        )
-        for name, (model_class, count) in losses.items()
-    ]
-
-
-class Classifier(nn.Module):
-    """The pretrained model's frozen embeddings and its first layer, mean-pooled into one logit."""
-
-    def __init__(self) -> None:
-        from transformers import AutoModel
-
-        super().__init__()
-        no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}  # only the batches may differ
-        self.encoder = AutoModel.from_pretrained(PRETRAINED, num_hidden_layers=1, add_pooling_layer=False, **no_dropout)
-        self.encoder.embeddings.requires_grad_(False)
-        self.head = nn.Linear(self.encoder.config.hidden_size, 1)
-
-    def logits(self, batch: Batch) -> torch.Tensor:
-        mask = batch["attention_mask"]
-        hidden = self.encoder(batch["tokens"], attention_mask=mask).last_hidden_state
-        pooled = (hidden * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
-        return self.head(pooled).squeeze(1)
-
-    def forward(self, batch: Batch) -> torch.Tensor:
-        return functional.binary_cross_entropy_with_logits(self.logits(batch), batch["label"])
-
-
-def _classifier_scores(model: Classifier, batches: list[Batch]) -> dict[str, float]:
-    logits = torch.cat([model.logits(batch) for batch in batches])
-    labels = torch.cat([batch["label"] for batch in batches])
-    errors = logits.sigmoid() - labels
-    bins = errors[logits.argsort()].tensor_split(_CALIBRATION_BINS)
-    return {
-        "loss": float(functional.binary_cross_entropy_with_logits(logits, labels)),
-        "accuracy": float((errors.abs() < 0.5).float().mean()),
-        "calibration error": float(sum(errors_in_bin.sum().abs() for errors_in_bin in bins) / len(errors)),
-        "bias": float(errors.mean()),
-    }
-
-
-def classifier_task(examples: int, steps_per_epoch: int) -> Task:
-    """Tells from a docstring whether its function's code is longer than the median. Long docstrings make it likely."""
-    import transformers
-
-    transformers.logging.set_verbosity_error()  # it would list the layers that are left out
-    transformers.logging.disable_progress_bar()
-    code_sizes = {function.docstring: len(function.code) for function in library_functions() if function.docstring}
-    docstrings = list(code_sizes)[: examples + examples // 3]
-    median = np.median([code_sizes[docstring] for docstring in docstrings])
-    encoded = transformers.AutoTokenizer.from_pretrained(PRETRAINED)(docstrings, truncation=True, max_length=256)
-    rows = [
-        {
-            "tokens": torch.tensor(tokens),
-            "attention_mask": torch.ones(len(tokens), dtype=torch.long),
-            "label": torch.tensor(float(code_sizes[docstring] > median)),
-        }
-        for docstring, tokens in zip(docstrings, encoded["input_ids"], strict=True)
-    ]
-    return Task(
-        "Pretrained classifier",
-        train=rows[:examples],
-        held_out=rows[examples:],
-        make_model=Classifier,
-        count=count_examples,
-        evaluate=_classifier_scores,
-        learning_rate=1e-3,
-        epochs=1,
-        steps_per_epoch=steps_per_epoch,
-        evaluations=3,
-    )
+def _texts(corpus: str, count: int, longest: int) -> tuple[list[Batch], np.ndarray]:
+    texts = CORPORA[corpus]()
+    if len(texts) < count:
+        raise ValueError(f"This Python's library has only {len(texts)} {corpus}, and the task needs {count}.")
+    data = TokenDataset(texts[:count], longest)
+    return [data[index] for index in range(count)], np.array(data.lengths)

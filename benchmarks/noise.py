@@ -1,51 +1,31 @@
 """Noise: how far the gradients of a plan's steps are from the whole dataset's, over the same for random steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from benchmarks import corpora
+from benchmarks.corpora import CORPORA
+from benchmarks.learning_runs import DEFAULT_CACHE, Mean, digest, take_step
+from benchmarks.learning_samplers import Divisor
+from benchmarks.learning_tasks import MeanLoss, Task
 from benchmarks.tables import heading, row
-from rankwise import PadCollator
-from rankwise.demo import LanguageModel, TokenDataset
 from rankwise.planning import EpochPlan, Planner, PlanOptions, as_lengths
+from rankwise.planning.options import LossUnit
 
-DEFAULT_CACHE = Path.home() / ".cache/rankwise"
-CORPORA = {"functions": corpora.docstrings_and_functions, "classes": corpora.classes, "paragraphs": corpora.paragraphs}
+UNITS: tuple[LossUnit, ...] = ("tokens", "examples")
 LAYOUTS = ((8, 1), (2, 4), (1, 8), (1, 1))  # ranks and accumulation
+SIZES = (("batch_size", 4), ("batch_size", 16), ("max_tokens", 2048))
 
 _MOST_EXAMPLES = 4096
-_LONGEST = 512
 _SKETCH_SIZE = 256
 _TRAINING_STEPS = 100
 _TRAINING_EXAMPLES = 64  # in a step
 _RANDOM_STEPS = 8192  # so many make the reference
 _PLAN_SEEDS = 8
-
-Unit = Literal["tokens", "examples"]
-# A step's summed loss is divided by the count of a mean step, as in rankwise, or by its own, as in stock trainers.
-Divisor = Literal["constant", "own count"]
-Example = dict[str, torch.Tensor]
-UNITS: tuple[Unit, ...] = ("tokens", "examples")
-
-
-class Mean(NamedTuple):
-    """A mean over seeds, with its standard error."""
-
-    value: float
-    error: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Mean":
-        return cls(float(np.mean(values)), float(np.std(values, ddof=1) / np.sqrt(len(values))))
-
-    def __format__(self, form: str) -> str:
-        return f"{self.value:{form}} ± {self.error:{form}}"
 
 
 @dataclass
@@ -54,7 +34,7 @@ class Gradients:
 
     sketches: np.ndarray  # of each example's summed loss; by example, that is its own mean loss
     lengths: np.ndarray
-    unit: Unit
+    unit: LossUnit
     _random_errors: dict[tuple[int, int], float] = field(default_factory=dict)
 
     def noise(self, steps: Sequence[Sequence[int]], divisor: Divisor) -> float:
@@ -88,9 +68,33 @@ class Gradients:
         return float(np.mean([self._squared_error(np.array_split(order, steps), "own count") for order in orders]))
 
 
-def sketch_gradients(
-    model: nn.Module, optimizer: torch.optim.Adam, summed_loss: Callable[[int], torch.Tensor], examples: int
-) -> np.ndarray:
+def task_gradients(task: Task, cache: Path = DEFAULT_CACHE) -> Gradients:
+    """The gradients of the task's model after brief training. They are worked out once, and kept."""
+    file = cache / f"noise-{digest(task)}.npz"
+    if not file.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        np.savez(file, sketches=_sketches(task, *_briefly_trained(task)))
+    with np.load(file) as saved:
+        return Gradients(saved["sketches"], task.lengths, task.unit)
+
+
+def corpus_gradients(corpus: str, unit: LossUnit, cache: Path = DEFAULT_CACHE) -> Gradients:
+    """Those of a transformer on one of `CORPORA`."""
+    examples = min(len(CORPORA[corpus]()), _MOST_EXAMPLES) // 128 * 128  # whole steps at every batch size
+    return task_gradients(Task(unit, examples, corpus=corpus), cache)
+
+
+def _briefly_trained(task: Task) -> tuple[MeanLoss, torch.optim.AdamW]:
+    model = task.model(seed=0)
+    optimizer = task.optimizer(model)
+    rng = np.random.default_rng(0)
+    for _ in range(_TRAINING_STEPS):
+        step = rng.choice(task.examples, _TRAINING_EXAMPLES, replace=False).tolist()
+        take_step(task, model, optimizer, step, task.terms(step))
+    return model, optimizer
+
+
+def _sketches(task: Task, model: MeanLoss, optimizer: torch.optim.AdamW) -> np.ndarray:
     """The gradient of each example's loss, scaled by Adam's second moment to the power -1/4, in 256 numbers."""
     parameters = list(model.parameters())
     moments = torch.cat([optimizer.state[parameter]["exp_avg_sq"].flatten() for parameter in parameters])
@@ -99,45 +103,11 @@ def sketch_gradients(
     generator = torch.Generator().manual_seed(0)
     places = torch.randint(_SKETCH_SIZE, scale.shape, generator=generator)
     signed_scale = scale * (2 * torch.randint(2, scale.shape, generator=generator) - 1)
-    sketches = torch.zeros(examples, _SKETCH_SIZE)
+    sketches = torch.zeros(task.examples, _SKETCH_SIZE)
     for index, sketch in enumerate(sketches):
-        gradient = torch.cat([part.flatten() for part in torch.autograd.grad(summed_loss(index), parameters)])
-        sketch.index_add_(0, places, gradient * signed_scale)
+        parts = torch.autograd.grad(model.summed(task.batch([index])), parameters)
+        sketch.index_add_(0, places, torch.cat([part.flatten() for part in parts]) * signed_scale)
     return sketches.numpy()
-
-
-def corpus_gradients(corpus: str, unit: Unit, cache: Path = DEFAULT_CACHE) -> Gradients:
-    """The gradients of a briefly trained transformer on one of `CORPORA`. They are worked out once, and kept."""
-    file = cache / f"noise-{corpus}-{unit}.npz"
-    if not file.exists():
-        texts = CORPORA[corpus]()[:_MOST_EXAMPLES]
-        data = TokenDataset(texts[: len(texts) // 128 * 128], _LONGEST)  # whole steps at every size that is scored
-        sketches = _train_and_sketch(data, unit)
-        cache.mkdir(parents=True, exist_ok=True)
-        np.savez(file, sketches=sketches, lengths=data.lengths)
-    with np.load(file) as saved:
-        return Gradients(saved["sketches"], saved["lengths"], unit)
-
-
-def _train_and_sketch(data: TokenDataset, unit: Unit) -> np.ndarray:
-    torch.manual_seed(0)
-    model = LanguageModel(width=48, layers=1, longest=_LONGEST)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    lengths, collate = np.array(data.lengths), PadCollator()
-
-    def summed_loss(indices: Sequence[int]) -> torch.Tensor:
-        losses = model.label_losses(collate([data[index] for index in indices])).sum(dim=1)
-        return losses.sum() if unit == "tokens" else (losses / torch.tensor(lengths[indices])).sum()
-
-    rng = np.random.default_rng(0)
-    for _ in range(_TRAINING_STEPS):
-        step = rng.choice(len(data), _TRAINING_EXAMPLES, replace=False)
-        count = lengths[step].sum() if unit == "tokens" else len(step)
-        optimizer.zero_grad()
-        for batch in np.array_split(step[lengths[step].argsort()], 8):  # by length, which only saves time
-            (summed_loss(batch) / count).backward()
-        optimizer.step()
-    return sketch_gradients(model, optimizer, lambda index: summed_loss([index]), len(data))
 
 
 def noise_of_options(gradients: Gradients, ranks: int, accumulation: int, **options: Any) -> Mean:
@@ -151,10 +121,14 @@ def run(cache: Path = DEFAULT_CACHE) -> None:
     torch.set_num_threads(1)
     layouts = [f"{ranks} x {accumulation}" for ranks, accumulation in LAYOUTS]
     for unit in UNITS:
-        heading(f"Noise with a loss by {unit[:-1]}, on ranks x accumulation", "Corpus", "Size", *layouts)
+        title = f"Noise with a loss by {unit[:-1]}, on ranks x accumulation"
+        heading(title, "Corpus", "Size", *layouts, '8 x 1, `"auto"`')
         for corpus in CORPORA:
             gradients = corpus_gradients(corpus, unit, cache)
-            sizes = [("batch_size", size) for size in (1, 2, 4, 16)] + [("max_tokens", 4 * _LONGEST)]
-            for option, size in sizes:
-                means = [noise_of_options(gradients, *layout, loss_unit=unit, **{option: size}) for layout in LAYOUTS]
+            # What "auto" would measure if attention were a fifth of the work.
+            rates = (1, 0.25 / np.average(gradients.lengths, weights=gradients.lengths))
+            for option, size in SIZES:
+                options = {"loss_unit": unit, option: size}
+                means = [noise_of_options(gradients, *layout, **options) for layout in LAYOUTS]
+                means.append(noise_of_options(gradients, 8, 1, quadratic_length="auto", measured_time=rates, **options))
                 row(corpus, f"`{option}={size}`", *(f"{mean:.2f}" for mean in means))

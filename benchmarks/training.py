@@ -1,144 +1,125 @@
-"""Real tokens a second when a transformer trains on two CPU ranks, and what fair steps cost against "synced"."""
+"""One epoch of an ordinary script on two real CPU ranks: unchanged, with the one line, and with the peers' batches."""
 
 import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import lightning as L
 import numpy as np
-import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
-import accelerate_ext
-import lightning_ext
-from benchmarks import peers
+from accelerate_ext import prepare_loader
 from benchmarks.launching import on_ranks
+from benchmarks.learning_samplers import Sampler, Samplers
+from benchmarks.learning_tasks import Task, collate
+from benchmarks.learning_times import attention_share, quadratic_length_of
 from benchmarks.tables import heading, row
+from lightning_ext import Bucketing
 from lightning_ext.demo import fit, quieten
-from rankwise import BucketLoader, PadCollator, find_quadratic_length
-from rankwise.demo import LanguageModel, TokenDataset, count_labels, standard_library_texts
 
-BUDGET, ROUNDS, STOCK_STEPS = 4096, 3, 30
-STOCK, SYNCED = "stock loader", 'rankwise, order="synced"'
+RANKS, BATCH_SIZE, ROUNDS = 2, 16, 3
+UNCHANGED, LINE = "unchanged", "with the line"
 
 
-class StepClock(L.Callback):
-    """When each step ended, its loading included, and this rank's real tokens in it."""
+class Variant(NamedTuple):
+    """What is changed in the script: the options of the one line, or this rank's batches from a peer."""
 
-    def __init__(self) -> None:
-        self.ends, self.tokens = [], []
+    line: dict[str, Any] | None = None
+    batches: list[list[int]] | None = None
 
-    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx) -> None:
-        self.tick(batch)
-
-    def tick(self, batch: dict) -> None:
-        self.ends.append(time.perf_counter())
-        self.tokens.append(int(count_labels(batch)))
+    def loader(self, task: Task) -> DataLoader:
+        if self.batches is not None:
+            return DataLoader(task.dataset, batch_sampler=self.batches, collate_fn=collate)
+        return DataLoader(task.dataset, batch_size=BATCH_SIZE, shuffle=True, collate_fn=collate)
 
 
-def through_lightning(model: torch.nn.Module, loader: DataLoader, clock: StepClock) -> None:
-    ours = [lightning_ext.Bucketing(), lightning_ext.TokenMeanLoss("labels")] * isinstance(loader, BucketLoader)
-    fit(loader, [*ours, clock], model=model, max_epochs=1, use_distributed_sampler=False)
+Script = Callable[[Task, Variant, Callable[[], None]], None]  # it calls the last after each optimizer step
+Setting = tuple[str, Script, Task]
 
 
-def through_accelerate(model: torch.nn.Module, loader: DataLoader, clock: StepClock) -> None:
-    accelerator, token_mean = Accelerator(cpu=True), None
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
-    if isinstance(loader, BucketLoader):
-        loader = accelerate_ext.prepare_loader(accelerator, loader)
-        token_mean = accelerate_ext.TokenMeanLoss(accelerator, count="labels")
+def lightning_script(task: Task, variant: Variant, after_step: Callable[[], None]) -> None:
+    model, loader = task.model(seed=0), variant.loader(task)
+    callbacks = [LambdaCallback(on_train_batch_end=lambda *_: after_step())]
+    if variant.line is not None:
+        callbacks.append(Bucketing(**variant.line))
+    fit(loader, callbacks, model=model, max_epochs=1, use_distributed_sampler=variant.batches is None)
+
+
+def accelerate_script(task: Task, variant: Variant, after_step: Callable[[], None]) -> None:
+    accelerator, model, loader = Accelerator(cpu=True), task.model(seed=0), variant.loader(task)
+    model, optimizer = accelerator.prepare(model, task.optimizer(model))
+    if variant.line is not None:
+        loader = prepare_loader(accelerator, loader, **variant.line)
+    elif variant.batches is None:
+        loader = accelerator.prepare(loader)
     for batch in loader:
-        loss = model(batch)
-        token_mean.backward(loss, batch) if token_mean else accelerator.backward(loss)
+        accelerator.backward(model(batch))
         optimizer.step()
         optimizer.zero_grad()
-        clock.tick(batch)
+        after_step()
 
 
-@dataclass
-class Setting:
-    """A model, its texts, and the framework that trains it."""
-
-    name: str
-    make_model: Callable[[], torch.nn.Module]
-    texts: list[str]
-    framework: Callable[[torch.nn.Module, DataLoader, StepClock], None]
+SCRIPTS: tuple[Setting, ...] = (
+    ("Lightning", lightning_script, Task("tokens", examples=3072, width=64)),
+    ("Accelerate", accelerate_script, Task("examples", examples=3072, network="Conformer")),
+)
 
 
-def _measured_cost(setting: Setting, loader: BucketLoader) -> float | None:
-    model = setting.make_model()
-    return find_quadratic_length(loader, lambda batch: model(batch).backward(), model)
+def _variants(task: Task, quadratic_length: float | None) -> dict[str, Variant]:
+    make = Samplers(task.lengths, RANKS, BATCH_SIZE)
+    line = {"lengths": task.lengths, "count": task.count}
 
+    def peer(sampler: Sampler) -> Variant:
+        return Variant(batches=[step[dist.get_rank()] for step in sampler.steps(0)])
 
-def _loaders(setting: Setting, data: TokenDataset) -> tuple[dict[str, Callable[[], DataLoader]], float | None]:
-    """A maker of each loader, and the measured `quadratic_length`."""
-    lengths = np.array(data.lengths)
-    ours = partial(BucketLoader, data, lengths, max_tokens=BUDGET, collate_fn=PadCollator(), seed=0)
-    quadratic_length = _measured_cost(setting, ours())
-    # The budget rises so that a step holds about as many tokens as before. Like BUDGET, it is a whole number of the
-    # longest texts, as many are cut at that length.
-    costs = lengths + lengths**2 / (quadratic_length or np.inf)
-    cost_budget = np.ceil(costs.max()) * round(BUDGET * costs.sum() / lengths.sum() / costs.max())
-
-    by_cost = partial(ours, max_tokens=cost_budget, quadratic_length=quadratic_length)
-
-    def peer(shares: peers.Shares) -> Callable[[], DataLoader]:
-        # Its batches are made beforehand, which leaves its sampler's own time out.
-        return partial(DataLoader, data, batch_sampler=shares[dist.get_rank()], collate_fn=PadCollator())
-
-    loaders = {
-        STOCK: peer([share[:STOCK_STEPS] for share in peers.stock(lengths, BUDGET, 2, 0)]),
-        **{f"Lhotse, {count} buckets": peer(peers.lhotse(lengths, BUDGET, 2, 0, count)) for count in (30, 100)},
-        SYNCED: partial(ours, order="synced"),
-        "rankwise": ours,
-        "rankwise, measured cost": by_cost,
-        # A batch's size alone changes a CPU's speed, so this row has the same budget with the other order.
-        f"{SYNCED}, measured cost": partial(by_cost, order="synced"),
+    return {
+        UNCHANGED: Variant(),
+        "random steps, cut by length": peer(make.cut_by_length(quadratic_length)),
+        "Lhotse, defaults": peer(make.lhotse(make.lhotse_settings())),
+        "Lhotse, tuned": peer(make.lhotse(make.best_lhotse_settings(quadratic_length))),
+        LINE: Variant(line),
+        f'{LINE} and `"auto"`': Variant({**line, "quadratic_length": "auto"}),
     }
-    return loaders, quadratic_length
 
 
-def _measure(settings: list[Setting], rounds: int) -> list[tuple[dict[str, float], float | None, float]]:
-    """For each setting, the loaders' rates, the measured `quadratic_length`, and attention's share of the work."""
+class Timing(NamedTuple):
+    steps: int
+    start: float  # the seconds up to the end of the first step
+    rest: float
+
+
+def _time(script: Script, task: Task, variant: Variant) -> Timing:
+    dist.barrier()
+    started, ends = time.perf_counter(), []
+    script(task, variant, lambda: ends.append(time.perf_counter()))
+    return Timing(len(ends), ends[0] - started, ends[-1] - ends[0])
+
+
+def _measure(scripts: Sequence[Setting], rounds: int) -> list[tuple[dict[str, Timing], float | None]]:
+    """For each script, each variant's best times and the measured `quadratic_length`."""
     quieten()
-    sys.stdout = sys.stderr  # our line about waiting ranks must stay out of the tables
+    sys.stdout = sys.stderr  # our lines at the start of a run must stay out of the tables
     results = []
-    for setting in settings:
-        data = TokenDataset(setting.texts)
-        loaders, quadratic_length = _loaders(setting, data)
-        clocks = {name: [StepClock() for _ in range(rounds)] for name in loaders}
-        for round_number in range(rounds):
-            for name, make_loader in loaders.items():
-                setting.framework(setting.make_model(), make_loader(), clocks[name][round_number])
-        attention = np.average(data.lengths, weights=data.lengths) / (quadratic_length or np.inf)
-        rates = {name: _rate(runs) for name, runs in clocks.items()}
-        results.append((rates, quadratic_length, attention / (1 + attention)))
+    for _, script, task in scripts:
+        quadratic_length = quadratic_length_of(task, BATCH_SIZE)
+        variants = _variants(task, quadratic_length)
+        # The variants take turns, as the machine's speed drifts.
+        timings = [[_time(script, task, variant) for variant in variants.values()] for _ in range(rounds)]
+        best = {name: Timing(*least) for name, least in zip(variants, np.min(timings, axis=0), strict=True)}
+        results.append((best, quadratic_length))
     return results
 
 
-def _rate(runs: list[StepClock]) -> float:
-    """Every round has the same batches, and each step counts with its best time: the machine's speed drifts."""
-    dist.all_reduce(tokens := torch.tensor(sum(runs[0].tokens[1:])))
-    return int(tokens) / np.diff([run.ends for run in runs]).min(axis=0).sum()
-
-
-def run(examples: int = 2600, rounds: int = ROUNDS) -> None:
-    texts = standard_library_texts(examples)
-    # Runs of one to eight functions, on a narrow model with many heads.
-    ends = np.cumsum(np.random.default_rng(0).integers(1, 9, examples))
-    long_texts = ["\n".join(run) for run in np.split(np.array(texts, dtype=object), ends[ends < len(texts)])]
-    settings = [
-        Setting("Functions, Lightning", LanguageModel, texts, through_lightning),
-        Setting("Long texts, Accelerate", partial(LanguageModel, width=32, heads=4), long_texts, through_accelerate),
-    ]
-    results = on_ranks(2, _measure, settings, rounds)[0]
-    for setting, (rates, quadratic_length, attention) in zip(settings, results, strict=True):
-        title = f"{setting.name}: quadratic_length={quadratic_length}, so attention is {attention:.0%} of the work"
-        heading(title, "Loader", "Real tokens a second", "Over stock", "Over Lhotse's best", 'Over "synced"')
-        lhotse = max(rate for name, rate in rates.items() if name.startswith("Lhotse"))
-        for name, rate in rates.items():
-            row(name, f"{rate:,.0f}", *(f"{rate / other:.2f}x" for other in (rates[STOCK], lhotse, rates[SYNCED])))
+def run(scripts: Sequence[Setting] = SCRIPTS, rounds: int = ROUNDS) -> None:
+    results = on_ranks(RANKS, _measure, scripts, rounds)[0]
+    for (framework, _, task), (timings, quadratic_length) in zip(scripts, results, strict=True):
+        title = f"{framework}, {task.name}: attention is {attention_share(task, quadratic_length):.0%} of the work"
+        columns = "Optimizer steps", "Seconds to the first", "Seconds for the rest"
+        heading(title, "Script", *columns, "Over unchanged", "Over the fastest peer")
+        fastest_peer = min(timing.rest for name, timing in timings.items() if not name.startswith(LINE))
+        for name, (steps, start, rest) in timings.items():
+            speeds = (f"{other / rest:.2f}x" for other in (timings[UNCHANGED].rest, fastest_peer))
+            row(name, int(steps), f"{start:.2f}", f"{rest:.2f}", *speeds)
