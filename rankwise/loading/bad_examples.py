@@ -1,9 +1,7 @@
-"""What a loader does about examples that are left out: it counts and logs them, and fills a batch that is empty."""
+"""What a loader does about examples that are left out: it counts and logs them."""
 
-import copy
 import hashlib
 import logging
-from collections import deque
 from numbers import Real
 from typing import Any
 
@@ -12,7 +10,7 @@ import torch.distributed as dist
 from rankwise.distributed.collectives import world_size
 from rankwise.progress.tally import plain
 from rankwise.sources.base import Batches
-from rankwise.sources.collating import BadExampleError, is_empty
+from rankwise.sources.collating import BadExampleError
 from rankwise.state.position import StepInfo
 
 logger = logging.getLogger("rankwise")
@@ -78,43 +76,3 @@ class SkippedExamples:
         store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
         new = sum(store.add(f"{self._epoch_key}/{name}", 1) == 1 for name in names)
         return store.add(self._epoch_key, new)
-
-
-def with_fillers(batches: Batches) -> Batches:
-    """Gives a copy of a good batch, marked as a filler, in place of each batch that is empty.
-
-    The rank then runs its step like the others, and none waits for it in vain. Where a pass begins with empty
-    batches this reads on to a good one, so a source that communicates between batches must fill those itself.
-    """
-    spare: tuple[StepInfo, Any] | None = None
-    empty: deque[StepInfo] = deque()
-    for step, batch in batches:
-        holds_nothing = is_empty(batch, examples=len(step.indices))
-        if holds_nothing:
-            empty.append(step)
-        elif spare is None:
-            spare = step, _copy(batch)  # the training step may change its batch
-        while empty and spare is not None:
-            yield _as_filler(empty.popleft(), like=spare[0]), _copy(spare[1])
-        if not holds_nothing:
-            yield step, batch
-    if empty:
-        raise BadExampleError(
-            f"All {len(empty)} batches of this rank's pass are empty, so it has nothing to run its steps on. Check "
-            "that the examples can be read, and that collate_fn returns a batch."
-        )
-
-
-def _as_filler(step: StepInfo, *, like: StepInfo) -> StepInfo:
-    step.indices, step.rows, step.sources = like.indices, like.rows, like.sources
-    step.fillers += not step.filler
-    step.filler = True
-    step.own_length = 0.0
-    return step
-
-
-def _copy(batch: Any) -> Any:
-    try:
-        return copy.deepcopy(batch)
-    except (TypeError, RuntimeError):
-        return batch  # it holds an open file, say, or a tensor with a gradient

@@ -7,7 +7,7 @@ from typing import Any
 from rankwise.distributed.membership import Membership
 from rankwise.loading.loader import Batch, Loader
 from rankwise.sources.base import OnMismatch
-from rankwise.sources.streams.chain import BucketOrder, ChainSource
+from rankwise.sources.chain import BucketOrder, ChainSource
 from rankwise.sources.workers import WorkerOptions
 
 

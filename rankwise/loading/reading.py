@@ -3,7 +3,7 @@
 from contextlib import closing
 from dataclasses import replace
 
-from rankwise.loading.bad_examples import SkippedExamples, with_fillers
+from rankwise.loading.bad_examples import SkippedExamples
 from rankwise.loading.revisions import Revisions
 from rankwise.sources.base import Batches, ReadContext, Source
 from rankwise.state.position import Position
@@ -12,14 +12,14 @@ from rankwise.state.position import Position
 def read_epoch(
     source: Source, position: Position, context: ReadContext, *, revisions: Revisions, skipped: SkippedExamples
 ) -> Batches:
-    """The batches after `position`, with fillers in place of empty ones. It counts the examples that were skipped."""
+    """The batches after `position`. It counts the examples that were skipped."""
     with closing(_following_revisions(source, position, context, revisions)) as from_source:
         batches = from_source
         if context.skips_bad_examples:
             epoch_key = source.settings(context), position.shuffle_epoch
             examples = source.epoch_examples(context)
             batches = skipped.watch(batches, epoch_key=epoch_key, examples=examples, replicas=context.replicas)
-        yield from _numbered(source, batches if source.fills_empty_batches else with_fillers(batches), position)
+        yield from _numbered(source, batches, position)
 
 
 def next_epoch(source: Source, previous: Position, *, finished: bool) -> Position:
@@ -37,7 +37,7 @@ def _following_revisions(source: Source, position: Position, context: ReadContex
             for step, batch in batches:
                 yield step, batch  # which is numbered by the time that the next is asked for
                 is_between_steps = step.ends_step and not step.last and not context.evaluation
-                if is_between_steps and revisions.apply_due(step.after, context) and step.batches_left is not None:
+                if is_between_steps and revisions.apply_due(step.after, context):
                     position = step.after
                     break
             else:

@@ -48,7 +48,6 @@ class Source(ABC):
     options: PlanOptions | None  # None where batches are not cut to a budget
     unit: str = "tokens"  # what to call the lengths in a report
     examples: int | None = None  # in the dataset, where that is known
-    fills_empty_batches: bool = False  # if not, it may give None for a batch, and the loader makes that a filler
 
     @abstractmethod
     def read(self, position: Position, context: ReadContext) -> Batches:

@@ -1,6 +1,7 @@
-"""Reads one batch's examples by index and collates them. This runs in workers."""
+"""Makes one batch, for any source: reads or unpacks its examples, and collates them. This runs in workers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,26 +9,45 @@ from torch.utils.data import get_worker_info
 
 from rankwise.planning.arrays import Floats
 from rankwise.sources.collating import BadExampleError, Collator, unreadable
+from rankwise.sources.contents import unpack
 from rankwise.sources.mix import Mix
-from rankwise.sources.workers import DatasetProxy, Examples, read_examples, seed_worker, set_dataset_epoch
+from rankwise.sources.workers import (
+    DatasetProxy,
+    Examples,
+    ignore_inherited_objects,
+    read_examples,
+    seed_worker,
+    set_dataset_epoch,
+)
 from rankwise.state.position import BadExample
+
+_MOST_SPARES_TRIED = 256
 
 
 class BatchRequest(NamedTuple):
     """What a worker needs to make one batch."""
 
-    indices: list[int]
+    indices: list[Any]
     shape: Sequence[int] | None
     seed_key: tuple[int, ...]
     epoch: int | None  # for the dataset's `set_epoch`
     lengths: Floats | None = None  # for the collator to check the examples against
+    examples: list[Any] | None = None  # if a stream has read them; with no `lengths`, its one entry is a list of them
+
+    def alone(self, index: Any) -> "BatchRequest":
+        """The request for one of the examples."""
+        if self.examples is None:
+            return self._replace(indices=[index], lengths=None)
+        place = self.indices.index(index)
+        example = self.examples[place] if self.lengths is not None else unpack(self.examples[0])[place]
+        return self._replace(indices=[index], lengths=None, examples=[[example]])
 
 
 class MadeBatch(NamedTuple):
     """A worker's answer to a request."""
 
     batch: Any
-    indices: list[int]  # of the examples that are really in it
+    indices: list[Any]  # of the examples that are really in it
     skipped: list[BadExample]
     is_spare: bool = False  # none of the requested examples was left, so it holds another
     is_ordered: bool = True  # whether `indices` goes row by row
@@ -41,7 +61,7 @@ class BatchMaker(DatasetProxy):
         collate_fn: The user's function.
         skip: Whether examples that cannot be read are skipped. If not, they raise.
         packed: Whether `collate_fn` joins examples.
-        spares: The examples to try, in turn, for a batch that would be empty.
+        spares: For a batch that would be empty, takes the index of one of its examples and gives others to try.
     """
 
     def __init__(
@@ -51,26 +71,57 @@ class BatchMaker(DatasetProxy):
         *,
         skip: bool = False,
         packed: bool = False,
-        spares: Sequence[int] = (),
+        spares: Callable[[int], Iterable[int]] | None = None,
     ) -> None:
         collator = Collator(collate_fn, skip=skip, packed=packed)
         super().__init__(dataset, _collate_fn=collate_fn, _collator=collator, _skip=skip, _spares=spares, _epoch=None)
 
     def __getitem__(self, request: BatchRequest) -> MadeBatch:
+        ignore_inherited_objects()
         # A persistent worker has its own copy of the dataset, which the main process's call does not reach.
-        if request.epoch not in (None, self._epoch) and get_worker_info() is not None:
+        if request.examples is None and request.epoch not in (None, self._epoch) and get_worker_info() is not None:
             set_dataset_epoch(self._dataset, request.epoch)
             self._epoch: int | None = request.epoch
         seed_worker(*request.seed_key)
-        made = self._make(request.indices, request.shape, request.lengths, evaluation=request.epoch is None)
-        if made.batch is not None:
+        made = self._make(request, evaluation=request.epoch is None)
+        if made.batch is not None or self._spares is None:
             return made
-        return self._spare(request)._replace(skipped=made.skipped, is_spare=True)
+        return self.filler(made, request, map(request.alone, self._spares(request.indices[0])))
 
-    def _make(
-        self, requested: list[int], shape: Sequence[int] | None, lengths: Floats | None, *, evaluation: bool = False
-    ) -> MadeBatch:
-        examples, indices, skipped = self._read(requested)
+    def filler(self, empty: MadeBatch, request: BatchRequest, spares: Iterable[BatchRequest]) -> MadeBatch:
+        """A batch of one good example in place of an empty one, so that this rank can run its step with the others."""
+        tried = 0
+        misfit = None  # if no good example fits the fixed shape, another shape is better than no batch
+        for spare in islice(spares, _MOST_SPARES_TRIED):
+            tried += 1
+            made = self._tried(spare._replace(shape=request.shape))
+            if made is not None:
+                return made._replace(skipped=empty.skipped, is_spare=True)
+            misfit = misfit or (self._tried(spare._replace(shape=None)) if request.shape else None)
+        if misfit is not None:
+            return misfit._replace(skipped=empty.skipped, is_spare=True)
+        raise BadExampleError(
+            f"Nothing is left of the batch of {self._name(request.indices[0])}, and none of {tried} other examples "
+            "that could stand in makes a batch either. Check that the dataset can be read, and that collate_fn returns "
+            "a batch."
+        )
+
+    def _tried(self, spare: BatchRequest) -> MadeBatch | None:
+        try:
+            made = self._make(spare, evaluation=False)
+        except Exception:
+            return None  # it is reported where the plan asks for it
+        return None if made.batch is None else made
+
+    def _make(self, request: BatchRequest, *, evaluation: bool) -> MadeBatch:
+        requested, shape, lengths = request.indices, request.shape, request.lengths
+        skipped: list[BadExample] = []
+        if request.examples is None:
+            examples, indices, skipped = self._read(requested)
+        elif lengths is None:
+            examples, indices = [unpack(example) for example in unpack(request.examples[0])], requested
+        else:
+            examples, indices = [unpack(example) for example in request.examples], requested
         if skipped and lengths is not None:
             lengths = lengths[np.isin(requested, indices)]
         # Some datasets' __getitems__ give a ready batch, which is not ours to take apart.
@@ -101,25 +152,8 @@ class BatchMaker(DatasetProxy):
             return [example for _, examples in found for example in examples], readable, skipped
         return read_examples(self._dataset, readable), readable, skipped
 
-    def _spare(self, request: BatchRequest) -> MadeBatch:
-        """A batch of one good example, so that this rank can run its step with the others."""
-        # If no good example fits the fixed shape, another shape is better than no batch.
-        shapes = [request.shape, None] if request.shape else [None]
-        for shape in shapes:
-            for index in self._spares:
-                try:
-                    made = self._make([index], shape, lengths=None)
-                except Exception:
-                    continue  # it is reported where the plan asks for it
-                if made.batch is not None:
-                    return made
-        raise BadExampleError(
-            f"Nothing is left of the batch of {self._name(request.indices[0])}, and none of {len(self._spares)} other "
-            "examples makes a batch either. Check that the dataset can be read, and that collate_fn returns a batch."
-        )
-
-    def _name(self, index: int) -> str:
-        if not isinstance(self._dataset, Mix):
+    def _name(self, index: Any) -> str:
+        if not isinstance(self._dataset, Mix) or self._dataset.lengths is None:
             return f"example {index}"
         source, own_index = self._dataset.locate(index)
         return f"example {own_index} of the source {source!r}"

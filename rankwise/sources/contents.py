@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from rankwise.sources.streams.libraries import LOCATION_FIELDS
-
 FINGERPRINTS = 1 << 62  # how many there are; a checkpoint can hold any of them as a plain integer
 
+_LOCATION_FIELDS = frozenset({"__url__", "__local_path__"})  # where webdataset found an example
+_HOLDS_ACCIDENTS = frozenset({dict, set, frozenset})
 _NUMPY_TYPES = (
     torch.float64, torch.float32, torch.float16, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8,
     torch.bool,
@@ -48,24 +48,19 @@ def unpack(example: Any) -> Any:
     return pickle.loads(example.data) if isinstance(example, Packed) else example
 
 
-class _Hasher:
-    """A file that keeps only the hash and the size of what is written to it."""
+class _Pieces(list[Any]):
+    """A file that keeps what is written to it, with no copy of large values."""
 
-    def __init__(self) -> None:
-        self.hash = xxhash.xxh3_64()
-        self.size = 0
-
-    def write(self, data: Any) -> None:
-        if isinstance(data, pickle.PickleBuffer):
-            data = data.raw()
-        self.hash.update(data)
-        self.size += len(data)
+    write = list.append
 
 
-class _Describer(pickle.Pickler):
-    """Writes equal contents as equal bytes in any process. Nothing reads them back."""
+class _Describing(pickle.Pickler):
+    """Writes equal contents as equal bytes in any process. Only those of built-in values can be read back."""
+
+    is_readable = True
 
     def reducer_override(self, value: Any) -> Any:
+        self.is_readable = False
         if value is tuple:
             return NotImplemented
         if isinstance(value, (type, FunctionType)):
@@ -85,27 +80,60 @@ class _Describer(pickle.Pickler):
         return tuple, arguments[1:] if arguments and arguments[0] is type(value) else arguments, *rest
 
 
+class Describer:
+    """Describes many values more quickly than `describe` does. It is for one thread."""
+
+    def __init__(self) -> None:
+        self._begin(has_cycles=False)
+
+    def describe(self, value: Any) -> tuple[int, int]:
+        """A fingerprint of everything that the value holds, and about how many bytes that is."""
+        essence = _without_accidents(value) if type(value) in _HOLDS_ACCIDENTS else value
+        pieces = self._pieces
+        pieces.clear()
+        self._pickler.is_readable = essence is value
+        try:
+            self._pickler.dump(essence)
+        except (ValueError, RecursionError):
+            self._begin(has_cycles=True)
+            pieces = self._pieces
+            try:
+                self._pickler.dump(essence)
+            finally:
+                self._begin(has_cycles=False)
+        except BaseException:
+            self._begin(has_cycles=False)
+            raise
+        if len(pieces) == 1:
+            return xxhash.xxh3_64_intdigest(pieces[0]) % FINGERPRINTS, len(pieces[0])
+        hasher, size = xxhash.xxh3_64(), 0
+        for piece in pieces:
+            data = piece.raw() if isinstance(piece, pickle.PickleBuffer) else piece
+            hasher.update(data)
+            size += len(data)
+        return hasher.intdigest() % FINGERPRINTS, size
+
+    def pack(self, value: Any) -> Packed:
+        """As `pack`, for the value that was described last. Its description may serve."""
+        return Packed(b"".join(self._pieces)) if self._pieces and self._pickler.is_readable else pack(value)
+
+    def _begin(self, *, has_cycles: bool) -> None:
+        self._pieces = _Pieces()
+        self._pickler = _Describing(self._pieces, pickle.HIGHEST_PROTOCOL)
+        self._pickler.fast = not has_cycles  # else the bytes would depend on which equal strings are one object
+
+
 def describe(value: Any) -> tuple[int, int]:
     """A fingerprint of everything that the value holds, and about how many bytes that is."""
-    value = _without_accidents(value)
-    try:
-        return _hashed(value, has_cycles=False)
-    except (ValueError, RecursionError):
-        return _hashed(value, has_cycles=True)
-
-
-def _hashed(value: Any, *, has_cycles: bool) -> tuple[int, int]:
-    hasher = _Hasher()
-    describer = _Describer(hasher, pickle.HIGHEST_PROTOCOL)
-    describer.fast = not has_cycles  # else the bytes would depend on which equal strings are one object
-    describer.dump(value)
-    return hasher.hash.intdigest() % FINGERPRINTS, hasher.size
+    return Describer().describe(value)
 
 
 def _without_accidents(value: Any) -> Any:
     """Leaves out what differs between processes and machines: the order of a set, and where a file was mounted."""
     if type(value) is dict:
-        return {name: _without_accidents(field) for name, field in value.items() if name not in LOCATION_FIELDS}
+        if _LOCATION_FIELDS.isdisjoint(value) and _HOLDS_ACCIDENTS.isdisjoint(map(type, value.values())):
+            return value
+        return {name: _without_accidents(field) for name, field in value.items() if name not in _LOCATION_FIELDS}
     if isinstance(value, (set, frozenset)):
         return sorted(map(describe, value))
     return value

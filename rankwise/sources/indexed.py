@@ -3,16 +3,16 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rankwise.lengths.digest import digest, digests_of
 from rankwise.planning import PlanOptions
-from rankwise.planning.arrays import Bools
+from rankwise.planning.arrays import Bools, Ints
 from rankwise.planning.checks import check_lengths
 from rankwise.planning.cost import both_sides, over_budget
-from rankwise.planning.groups import lengths_and_groups
+from rankwise.planning.groups import lengths_and_groups, members_by_group
 from rankwise.planning.lengths import unit_of
 from rankwise.planning.planner import WorstBatches, item_examples
 from rankwise.sources.base import Batches, ReadContext, Source
@@ -24,14 +24,25 @@ from rankwise.sources.row_order import without_order
 from rankwise.sources.workers import WorkerPool, set_dataset_epoch
 from rankwise.state.position import Position, StepInfo
 
-_MOST_SPARES = 256
+_SPARES = 128
+_SPARES_OF_A_GROUP = 32
+
+
+class _Spares(NamedTuple):
+    """Examples from all over the dataset, shortest first, of which a worker may make a filler."""
+
+    groups: Ints | None
+    by_group: dict[int, list[int]]
+    others: list[int]  # none where a rank must run the same group as the rest
+
+    def __call__(self, index: int) -> list[int]:
+        return self.others if self.groups is None else self.by_group[int(self.groups[index])] + self.others
 
 
 class IndexedSource(Source):
     """Plans each epoch whole, for all ranks, and loads this rank's batches."""
 
     options: PlanOptions
-    fills_empty_batches = True
 
     def __init__(self, dataset: Any, lengths: Any, options: PlanOptions, groups: Any = None) -> None:
         check_indexable(dataset)
@@ -104,7 +115,7 @@ class IndexedSource(Source):
 
     def batch_maker(self, collate_fn: Callable[[Any], Any], *, skip: bool) -> BatchMaker:
         """What turns a request for a batch of this dataset into the batch."""
-        return BatchMaker(self.dataset, collate_fn, skip=skip, packed=self.options.packed, spares=self._spares())
+        return BatchMaker(self.dataset, collate_fn, skip=skip, packed=self.options.packed, spares=self._spares)
 
     def worst_batches(self, options: PlanOptions, replicas: int) -> WorstBatches:
         """The batches most likely to run out of memory under these options, and the top cost."""
@@ -133,16 +144,24 @@ class IndexedSource(Source):
             step_length=schedule.mean_step[1],
             own_length=own_length,
             progress=ScheduleProgress(schedule, row + 1),
-            group=None if self.groups is None else self.groups.labels[self.groups.numbers[request.indices[0]]],
+            group=None if self.groups is None else self.groups.labels[self.groups.numbers[made.indices[0]]],
             skipped=[] if is_planned_filler else made.skipped,
         )
 
-    def _spares(self) -> list[int]:
-        """Examples from all over the dataset, shortest first, of which a worker may make a filler."""
-        indices = np.arange(0, len(self.lengths), max(1, len(self.lengths) // _MOST_SPARES))
-        if self.options.oversize == "drop":
-            indices = indices[~over_budget(self.lengths[indices], self.options)]
-        return indices[np.argsort(both_sides(self.lengths[indices]), kind="stable")].tolist()
+    @cached_property
+    def _spares(self) -> "_Spares":
+        is_usable = ~over_budget(self.lengths, self.options) | (self.options.oversize != "drop")
+
+        def spread(indices: Ints, most: int) -> list[int]:
+            indices = indices[:: max(1, len(indices) // most)]
+            indices = indices[is_usable[indices]]
+            return indices[np.argsort(both_sides(self.lengths[indices]), kind="stable")].tolist()
+
+        numbers, anywhere = self._group_numbers, spread(np.arange(len(self.lengths)), _SPARES)
+        if numbers is None:
+            return _Spares(None, {}, anywhere)
+        by_group = {int(numbers[own[0]]): spread(own, _SPARES_OF_A_GROUP) for own in members_by_group(numbers)}
+        return _Spares(numbers, by_group, [] if self.options.sync_groups else anywhere)
 
     @cached_property
     def _data(self) -> dict[str, Any]:
@@ -198,5 +217,5 @@ class IndexedSource(Source):
 
 
 def _has_done_bitmap(position: Position) -> bool:
-    """An epoch's start has none, though it may have what a mix left there before the data was changed."""
-    return position.progress is not None and (position.batches > 0 or "mix" not in position.saved())
+    """An epoch's start has none, though it may have what a mix or a stream left there before the data was changed."""
+    return position.progress is not None and (position.batches > 0 or not {"mix", "stream"} & set(position.saved()))

@@ -29,8 +29,10 @@ class Mix:
     before any of it repeats, across epochs. Every rank must build the same mix.
 
     Args:
-        sources: The datasets or streams, by name.
+        sources: The datasets or streams, by name. One that is itself a `Mix` divides its share among its own sources,
+            which are then named like "speech/english". Its `epoch_size`, if it has one, stands for its size.
         lengths: For sources that are read by index, each one's lengths, by name. `mix.lengths` joins them.
+            A source that is a `Mix` has its own already.
         weights: Each source's weight, by name. Its share is its part of their sum. By default it is the source's
             size. An indexed source may have a weight for each example instead, and then weighs their sum. One
             array for all examples, in the order of `mix.lengths`, does the same.
@@ -61,14 +63,16 @@ class Mix:
                 "Give a dict with at least one source, such as {'en': english, 'de': german}."
             )
         one_of("share_of", share_of, ("examples", "length"))
-        self.sources = dict(sources)
         self.share_of = share_of
+        self._parts = dict(sources)  # as given
+        self._mixes = {name: source for name, source in sources.items() if isinstance(source, Mix)}
+        self.sources = self._flattened()
         self.epoch_size = None if epoch_size is None else whole_number("epoch_size", epoch_size)
         self.lengths: Floats | None = None  # of all sources' examples, source after source
         self.spans: dict[str, slice] = {}  # where each source is among them
-        if lengths is not None:
-            self._join_lengths(lengths)
-        self.changes = 0  # how often weights or a temperature have been assigned
+        if lengths is not None or any(mix.lengths is not None for mix in self._mixes.values()):
+            self._join_lengths({} if lengths is None else lengths)
+        self._changes = 0
         self.weights = weights
         self.temperature = temperature
 
@@ -81,7 +85,7 @@ class Mix:
     def weights(self, weights: Weights | None) -> None:
         self._weights = None if weights is None else self._checked_weights(weights)
         self._digests = [digest(weight) for weight in (self._weights or {}).values()]
-        self.changes += 1
+        self._changes += 1
 
     @property
     def temperature(self) -> float | None:
@@ -96,24 +100,61 @@ class Mix:
                 "are, and a higher one evens them out."
             )
         self._temperature = None if temperature is None else float(temperature)
-        self.changes += 1
+        self._changes += 1
 
-    def shares(self) -> dict[str, float]:
-        """Each source's share of the next epoch, in the unit of `share_of`. They add up to 1."""
+    @property
+    def changes(self) -> int:
+        """How often weights or a temperature have been assigned."""
+        return self._changes + sum(mix.changes for mix in self._mixes.values())
+
+    def shares(self, sizes: Mapping[str, float] | None = None) -> dict[str, float]:
+        """Each source's share of the next epoch, in the unit of `share_of`. They add up to 1.
+
+        Args:
+            sizes: Of any sources that cannot tell their own, for where there are no weights.
+        """
         if self._weights is None:
-            totals = np.array([self._size(name) for name in self.sources])
+            totals = np.array([self._size(name, sizes or {}) for name in self._parts])
         else:
-            totals = np.array([np.sum(self._weights[name]) for name in self.sources])
+            totals = np.array([np.sum(self._weights[name]) for name in self._parts])
         if not totals.any():
             raise ValueError(f"The mix's sources have no {self.share_of} to share out. Give weights=.")
         exponent = 1 / (self._temperature or 1)
         # Scaled first, so that a low temperature cannot overflow.
         tempered = np.where(totals > 0, (totals / totals.max()) ** exponent, 0)
-        return dict(zip(self.sources, (tempered / tempered.sum()).tolist(), strict=True))
+        shares = {}
+        for name, share in zip(self._parts, (tempered / tempered.sum()).tolist(), strict=True):
+            if name not in self._mixes:
+                shares[name] = share
+                continue
+            for inner, part in self._mixes[name].shares(_inside(name, sizes or {})).items():
+                shares[f"{name}/{inner}"] = share * part
+        return shares
+
+    def sources_without_weight(self) -> list[str]:
+        """The sources whose sizes decide shares."""
+        if self._weights is None:
+            return list(self.sources)
+        return [f"{name}/{inner}" for name, mix in self._mixes.items() for inner in mix.sources_without_weight()]
+
+    def example_weights(self, name: str) -> float | Floats:
+        """What the examples of one of `sources` weigh against each other; one number if all weigh the same."""
+        if name in self._parts:
+            return 1.0 if self._weights is None else self._weights[name]
+        inner = {f"{outer}/{own}": (mix, own) for outer, mix in self._mixes.items() for own in mix.sources}
+        mix, own_name = inner[name]
+        return mix.example_weights(own_name)
+
+    def count_examples(self) -> None:
+        """Gives every example the length 1, for sources that are read by index and batched by group alone."""
+        for mix in self._mixes.values():
+            mix.count_examples()
+        self._join_lengths({name: np.ones(len(source)) for name, source in self._parts.items()})
 
     def weights_digest(self) -> str:
         """A short name for all that decides the shares, by which ranks and checkpoints compare it."""
-        settings = self._digests, self._temperature, self.share_of, self.epoch_size
+        settings: tuple[Any, ...] = self._digests, self._temperature, self.share_of, self.epoch_size
+        settings += tuple(mix.weights_digest() for mix in self._mixes.values())
         return hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
 
     def locate(self, index: int) -> tuple[str, int]:
@@ -142,9 +183,34 @@ class Mix:
             "BucketLoader or StreamBucketLoader. Measure, split or wrap each source before you mix them."
         )
 
+    def _flattened(self) -> dict[str, Any]:
+        named = []
+        for name, source in self._parts.items():
+            if name not in self._mixes:
+                named.append((name, source))
+            elif source.share_of == self.share_of:
+                named += [(f"{name}/{inner}", own) for inner, own in source.sources.items()]
+            else:
+                raise ValueError(
+                    f"The source {name!r} is a Mix with share_of={source.share_of!r} inside one with "
+                    f"{self.share_of!r}, so their shares cannot be multiplied. Give both the same."
+                )
+        if len(dict(named)) < len(named):
+            raise ValueError(f"Two of the sources {[name for name, _ in named]} have one name. Rename one of them.")
+        return dict(named)
+
     def _join_lengths(self, lengths: Mapping[str, ArrayLike]) -> None:
+        if isinstance(lengths, Mapping):
+            lengths = {**{name: mix.lengths for name, mix in self._mixes.items() if mix.lengths is not None}, **lengths}
         self._check_names("lengths", lengths)
-        parts = [self._checked_lengths(name, lengths[name]) for name in self.sources]
+        parts = []
+        for name in self._parts:
+            own, mix = self._checked_lengths(name, lengths[name]), self._mixes.get(name)
+            if mix is not None and (mix.lengths is None or not np.array_equal(own, mix.lengths)):
+                raise ValueError(
+                    f"The source {name!r} is a Mix, and lengths has others for it. Give that mix its lengths=."
+                )
+            parts += [own] if mix is None else [own[span] for span in mix.spans.values()]
         if len({part.ndim for part in parts}) > 1:
             raise ValueError(
                 "Some sources have one length for each example and some have two, so they cannot share a batch. "
@@ -164,21 +230,25 @@ class Mix:
             raise ValueError(f"In the source {name!r}: {error}") from None
 
     def _check_names(self, argument: str, given: Any) -> None:
-        if isinstance(given, Mapping) and set(given) == set(self.sources):
+        if isinstance(given, Mapping) and set(given) == set(self._parts):
             return
         found = f"has the names {list(given)}" if isinstance(given, Mapping) else f"is a {type(given).__name__}"
         raise ValueError(
             f"{argument} {found}, so it cannot be matched to the sources. Give a dict with an entry for each of "
-            f"{list(self.sources)}."
+            f"{list(self._parts)}."
         )
 
     def _checked_weights(self, weights: Weights) -> dict[str, float | Floats]:
         by_name: Any = weights
-        if self.lengths is not None and not isinstance(weights, Mapping) and np.shape(weights) == (len(self),):
+        if (
+            self.lengths is not None
+            and not (self._mixes or isinstance(weights, Mapping))
+            and np.shape(weights) == (len(self),)
+        ):
             joined = np.asarray(weights)
             by_name = {name: joined[span] for name, span in self.spans.items()}
         self._check_names("weights", by_name)
-        checked = {name: self._checked_weight(name, by_name[name]) for name in self.sources}
+        checked = {name: self._checked_weight(name, by_name[name]) for name in self._parts}
         if not any(np.any(weight) for weight in checked.values()):
             raise ValueError("All weights are zero, so there is nothing to train on. Give some source a weight.")
         return checked
@@ -194,6 +264,8 @@ class Mix:
             )
         if values.ndim == 0:
             return float(values)
+        if name in self._mixes:
+            raise ValueError(f"weights[{name!r}] is for a Mix, which weighs its own examples. Give one number.")
         if self.lengths is None:
             raise ValueError(
                 f"weights[{name!r}] has a weight for each example, which a stream cannot follow. Give one number, "
@@ -208,8 +280,15 @@ class Mix:
         values.flags.writeable = False
         return values
 
-    def _size(self, name: str) -> float:
+    def _size(self, name: str, sizes: Mapping[str, float]) -> float:
         """A source's weight where none is given."""
+        if name in sizes:
+            return sizes[name]
+        if name in self._mixes:
+            mix = self._mixes[name]
+            if mix.epoch_size is not None and self.share_of == "examples":
+                return mix.epoch_size
+            return sum(mix._size(inner, _inside(name, sizes)) for inner in mix._parts)
         if self.lengths is not None:
             lengths = self.lengths[self.spans[name]]
             return float(both_sides(lengths).sum() if self.share_of == "length" else len(lengths))
@@ -222,6 +301,11 @@ class Mix:
             f"The size of the stream {name!r} is not known, so its share cannot follow from it. Give weights= with "
             "each source's size, in examples or hours. A temperature then applies to those."
         )
+
+
+def _inside(outer: str, by_name: Mapping[str, float]) -> dict[str, float]:
+    """The entries for the sources of the mix that is called `outer`, by their names within it."""
+    return {name.removeprefix(f"{outer}/"): value for name, value in by_name.items() if name.startswith(f"{outer}/")}
 
 
 def _is_number(value: Any) -> bool:

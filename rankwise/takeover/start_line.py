@@ -68,7 +68,7 @@ def _sample_of_epoch(source: Any) -> Ints:
     chances = np.ones(len(mix))
     for name, share in mix.shares().items():
         own = chances[mix.spans[name]]
-        own *= 1 if mix.weights is None else mix.weights[name]
+        own *= mix.example_weights(name)
         own *= share / (own.sum() or 1)
     return generator.choice(len(mix), min(mix.epoch_size or len(mix), _MOST_EXAMPLES), p=chances)
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.utils.data import Subset, default_collate
 
-from rankwise import BadExampleError, BucketLoader, FixedShapes, Mix, PadCollator, StepInfo
-from rankwise.loading.bad_examples import with_fillers
+from rankwise import BadExampleError, BucketLoader, FixedShapes, Mix, PadCollator
 from tests.mixing.faulty import LENGTHS, Faulty, dropping, faulty_loader
 
 
@@ -126,16 +125,3 @@ def test_a_resume_after_the_repair_loses_nothing():
     repaired = faulty_loader([])
     repaired.load_state_dict(loader.state_dict())
     assert sorted(ids + trained_ids(repaired)) == all_but()
-
-
-def test_the_loader_fills_in_for_a_source_that_gives_empty_batches():
-    def steps(batches):
-        for index, batch in enumerate(batches):
-            yield StepInfo([index], 1, False, 0, False, None, 1, 1, 1, 1, 1, None), batch
-
-    found = []
-    for step, batch in with_fillers(steps([None, {"x": 1}, [], {"x": 2}])):
-        found.append((step.filler, step.indices, batch.pop("x")))
-    assert found == [(True, [1], 1), (False, [1], 1), (True, [1], 1), (False, [3], 2)]
-    with pytest.raises(BadExampleError, match="All 2 batches"):
-        list(with_fillers(steps([None, None])))

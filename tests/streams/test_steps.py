@@ -158,8 +158,6 @@ def test_a_resumed_chain_keeps_its_batches_in_a_step():
 def test_steps_that_cannot_have_their_size_are_refused():
     with pytest.raises(ValueError, match="Raise buffer_size"):
         take(common(1, max_tokens=1000, step_tokens=8000, buffer_size=20)[0])
-    with pytest.raises(ValueError, match="max_batch_size=4 cannot be used with step_tokens"):
-        common(1, max_tokens=1000, step_tokens=8000, max_batch_size=4)
     with pytest.raises(TypeError, match=r"BucketChainLoader.*max_batch_size"):
         BucketChainLoader([[1]], length=int, batch_size=2, sharded=False, max_batch_size=1)
 

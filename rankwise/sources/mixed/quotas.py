@@ -78,7 +78,7 @@ def split_by_kind(quota: Quota, kinds: Ints, *, spare: float) -> list[Quota]:
 
 def _candidates(mix: Mix, name: str, usable: Bools) -> tuple[Ints, Floats | None]:
     span = mix.spans[name]
-    weights = np.asarray(1.0 if mix.weights is None else mix.weights[name])
+    weights = np.asarray(mix.example_weights(name))
     own = np.flatnonzero(usable[span] & (weights > 0)).astype(index_type(len(usable)))
     if not len(own):
         raise ValueError(

@@ -11,13 +11,14 @@ from rankwise.lengths.digest import digest
 from rankwise.planning import Buckets, PlanOptions
 from rankwise.planning.arrays import Ints
 from rankwise.planning.cost import both_sides, over_budget
-from rankwise.planning.groups import Groups
+from rankwise.planning.groups import Groups, as_groups, lengths_and_groups
 from rankwise.planning.planner import WorstBatches
 from rankwise.progress import print_once
 from rankwise.sources.base import Batches, ReadContext, Source
 from rankwise.sources.batch_maker import BatchRequest, MadeBatch
 from rankwise.sources.indexable import check_indexable, check_one_length_each
 from rankwise.sources.indexed import IndexedSource
+from rankwise.sources.libraries import is_indexed
 from rankwise.sources.mix import Mix
 from rankwise.sources.mixed.planner import MixPlanner, usable_examples
 from rankwise.sources.mixed.progress import History, MixProgress, MixRows, Part, read_interrupted, times_seen
@@ -32,10 +33,11 @@ class MixedSource(IndexedSource):
     dataset: Mix
 
     def __init__(self, mix: Mix, lengths: Any, options: PlanOptions, groups: Any = None) -> None:
+        if mix.lengths is None and groups is not None and all(map(is_indexed, mix.sources.values())):
+            lengths_and_groups(None, [0], options)  # which raises unless lengths may be left out
+            mix.count_examples()
         _check_mix(mix, options)
-        if isinstance(groups, str) and groups == "sources":
-            sizes = [span.stop - span.start for span in mix.spans.values()]
-            groups = Groups(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), list(mix.spans))
+        groups = _groups_of(mix, groups)
         super().__init__(mix, mix.lengths if lengths is None else lengths, options, groups)
         is_dropped = over_budget(self.lengths, options) & (options.oversize == "drop")
         quotas_of(mix, ~is_dropped)  # so that shares that cannot be met are refused now
@@ -192,6 +194,28 @@ class MixedSource(IndexedSource):
 
     def _source_numbers(self, indices: Ints | list[int]) -> Ints:
         return np.searchsorted([part.span.stop for part in self._parts], indices, side="right")
+
+
+def _groups_of(mix: Mix, groups: Any) -> Any:
+    """The labels of all examples, where `groups` is "sources" or has each source's labels by name."""
+    sizes = {name: span.stop - span.start for name, span in mix.spans.items()}
+    if isinstance(groups, str) and groups == "sources":
+        return Groups(np.repeat(np.arange(len(sizes), dtype=np.int32), list(sizes.values())), list(sizes))
+    if not isinstance(groups, Mapping):
+        return groups
+    by_source = {name: as_groups(labels) for name, labels in groups.items()}
+    given = {name: len(own.numbers) for name, own in by_source.items()}
+    if given != sizes:
+        raise ValueError(
+            f"groups has these numbers of labels: {given}, but the mix has these examples: {sizes}, so they cannot be "
+            "matched. Give each source one label for each of its examples."
+        )
+    labels = list(dict.fromkeys(label for name in sizes for label in by_source[name].labels))
+    number_of = {label: number for number, label in enumerate(labels)}
+    numbers = [
+        np.array([number_of[label] for label in by_source[name].labels])[by_source[name].numbers] for name in sizes
+    ]
+    return Groups(np.concatenate(numbers).astype(np.int32), labels)
 
 
 def _check_mix(mix: Mix, options: PlanOptions) -> None:

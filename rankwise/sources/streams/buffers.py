@@ -1,241 +1,381 @@
 """Fills one buffer after another, in agreement with the other ranks, and reads a saved one again."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from rankwise.planning.arrays import Ints, bounds_of
-from rankwise.sources.streams import released
-from rankwise.sources.streams.blend import Blend
-from rankwise.sources.streams.cursors import Cursor, Item, Span
-from rankwise.sources.streams.exchange import Answer, Exchange, NotRepeatedError, StreamError, one_for_each_rank
-from rankwise.sources.streams.overlap import check_own_parts
-from rankwise.sources.streams.reading_pool import Readers
-from rankwise.sources.streams.rounds import Round
-from rankwise.sources.streams.saved import Place
-from rankwise.sources.streams.selection import Selection, Stock, Stocks, with_same_sides
-from rankwise.sources.streams.supply import Supply, SupplyState, WorkerSupply
+from rankwise.lengths.digest import digest
+from rankwise.planning.arrays import Bools, Floats, Ints, bounds_of
+from rankwise.planning.checks import check_lengths
+from rankwise.planning.cost import example_costs
+from rankwise.planning.groups import Groups, as_groups
+from rankwise.sources.streams.batching import Buffer, BufferPlanner
+from rankwise.sources.streams.checkpoint import Cursor, Place, Span, StreamState
+from rankwise.sources.streams.checks import check_own_parts, check_same_examples
+from rankwise.sources.streams.exchange import Exchange, NotRepeatedError, StreamError, one_for_each_rank
+from rankwise.sources.streams.interleaving import Interleaver
+from rankwise.sources.streams.items import Items, Offer
+from rankwise.sources.streams.layout import Share
+from rankwise.sources.streams.mixing import Choice, Mixer
+from rankwise.sources.streams.reading import Readers, cannot_be_batched
 
-_IF_AUGMENTED = "If the examples are the same but for some random field, give the loader identify=."
+Offers = list[list[Offer]]  # by rank, then by dataset
 
-
-@dataclass(frozen=True)
-class BufferOptions:
-    """How large a rank's buffer is, and whose it is."""
-
-    count: int
-    size: int  # in bytes
-    is_common: bool  # every rank holds the same one
-    identities: Mapping[str, Any]
-    must_not_overlap: Mapping[str, str]  # the datasets that split themselves, each with its words for an error
-
-
-class Buffer(NamedTuple):
-    round: Round
-    items: list[Item]  # this rank's part
-    source_of: Ints  # for each item of the round
-    place: Place
-
-
-class _Commit(NamedTuple):
-    """What a rank tells the others of its buffer. Each list has an entry for each dataset."""
-
-    spans: list[list[Span]]
-    stocks: list[Stock]  # in the buffer's order, which for shards is not that of staging
-    size: int  # in bytes, over all datasets
-
-    def contents(self) -> list[Any]:
-        return [[(span.taken, span.checksum, span.ends) for span in own] for own in self.spans]
+_LEAST_FILL = 0.75  # of one step, that a full buffer must hold
 
 
 class Buffers:
-    """Every rank must make the same calls, but for `stage`, which involves no other rank."""
+    """Every rank must make the same calls, but for `stage`, which involves no other rank.
 
-    def __init__(
-        self, supplies: Mapping[str, Supply], selection: Selection, readers: Readers, options: BufferOptions
-    ) -> None:
-        self.supplies = dict(supplies)
-        self.selection = selection
+    Args:
+        share: What this rank reads, and how much of it a buffer holds.
+        readers: The workers that the share's interleavers read through.
+        planner: Says what makes a whole optimizer step.
+        mixer: For a mix.
+
+    Attributes:
+        number: Of the next buffer in its epoch.
+        checks_size: Whether the next buffer is refused if it cannot hold a step.
+    """
+
+    def __init__(self, share: Share, readers: Readers, planner: BufferPlanner, mixer: Mixer | None) -> None:
+        self.share = share
         self.readers = readers
-        self.number = 0  # of the next round
-        self.identities = options.identities
-        self._options = options
-        self._portions: list[float] | None = None
+        self.planner = planner
+        self.mixer = mixer
+        self.number = 0
+        self.checks_size = False
+        self._all = list(share.interleavers.values())
         self._failure: Exception | None = None
         self._has_checked_overlap = False
-        self._items: list[Item] = []
-        self._stocks: list[Stock] = []
 
-    @property
-    def _all(self) -> list[Supply]:
-        return list(self.supplies.values())
+    def start(self, states: Mapping[str, StreamState], epoch: int) -> None:
+        """Goes to the states' cursors. A dataset that has none begins a pass of this epoch."""
+        for name, interleaver in self.share.interleavers.items():
+            interleaver.start(states.get(name), epoch)
+        self._restart_ended()
 
-    def stage(self, share: float) -> None:
-        """Reads until this share of the next buffer is staged. An error is kept, to be raised on all ranks."""
+    def stage(self, part: float) -> None:
+        """Reads until this part of the next buffer is staged. An error is kept, to be raised on all ranks."""
         if self._failure is not None:
             return
-        self._portions = self._portions or self.selection.portions(self._all)
         try:
-            for supply, portion in zip(self._all, self._portions, strict=True):
-                supply.stage(share * portion * self._options.count, share * portion * self._options.size)
+            for interleaver, (count, size) in zip(self._all, self._limits(part), strict=True):
+                interleaver.stage(count, size)
         except Exception as error:
             self._failure = error
 
     def next(self, exchange: Exchange, epoch: int) -> Buffer:
-        self.stage(1)
-        stocks = self._gather_stocks(exchange)
-        counts = self.selection.choose(stocks)
-        own_counts = counts[self._all[0].spec.rank]
-
-        def commit() -> _Commit:
-            return self._committed([supply.commit(count) for supply, count in zip(self._all, own_counts, strict=True)])
-
-        return self._buffer(exchange, commit, epoch)
+        """The next buffer."""
+        if self.mixer is None:
+            self._take_level_work(self._offers(exchange, 1.0))
+        else:
+            self._take_shares(self.mixer, exchange)
+        self.checks_size = False
+        return self._finish(exchange, epoch, prepare=lambda: None)
 
     def again(self, exchange: Exchange, place: Place, epoch: int) -> Buffer:
         """The buffer that a checkpoint was saved in."""
-
-        def commit() -> _Commit:
-            parts = [self._read_again(supply, place.supplies[name], place) for name, supply in self.supplies.items()]
-            return self._committed(parts)
-
-        return self._buffer(exchange, commit, epoch)
+        return self._finish(exchange, epoch, prepare=lambda: self._read_again(place, epoch))
 
     def following(self, exchange: Exchange) -> Place | None:
         """What the next epoch must remember, now that this one has ended."""
-        states: dict[str, SupplyState] = {}
-        if isinstance(self.selection, Blend):
-            self.selection.taken = 0
-            cursors = exchange.gather(lambda: [[lane.cursor for lane in supply.lanes] for supply in self._all])
-            for source, (name, supply) in enumerate(self.supplies.items()):
-                spans = [[Span(cursor) for cursor in own[source]] for own in cursors[: supply.spec.replicas]]
-                states[name] = SupplyState(supply.spec.epoch, spans, supply.started)
-        elif isinstance(supply := self._all[0], WorkerSupply):
-            finals = exchange.gather(supply.final_states)[: supply.spec.replicas]
+        states: dict[str, StreamState] = {}
+        holders, self.number = self._all[0].shard.replicas, 0
+        if self.mixer is not None:
+            self.mixer.next_epoch()
+            cursors = exchange.gather(lambda: [interleaver.cursors() for interleaver in self._all])[:holders]
+            for source, (name, interleaver) in enumerate(self.share.interleavers.items()):
+                states[name] = interleaver.state_of([own[source] for own in cursors])
+        elif self._all[0].stream.shards is None:
+            finals = exchange.gather(self._all[0].final_states)[:holders]
             if any(state is not None for own in finals for state in own):
-                states[""] = SupplyState(None, [[Span(Cursor(opening=state)) for state in own] for own in finals])
-        self.number = 0
-        return self._place(states, number=None, epoch=None) if states else None
+                states[""] = at_openings(finals)
+        place = self._place(states, number=None, epoch=None)
+        place = self.with_shapes(place)
+        return place if states or {"shapes", "ranks"} & set(place.planning) else None
 
-    def _gather_stocks(self, exchange: Exchange) -> Stocks:
-        own: list[Stock] = []
+    def with_shapes(self, place: Place) -> Place:
+        """The place with the shapes that are settled by now, if there are any."""
+        shapes = self.planner.shapes
+        return place if shapes is None else replace(place, planning={**place.planning, "shapes": list(shapes)})
 
-        def offer() -> Any:
+    def sample(self, exchange: Exchange, *, examples: int, steps: int) -> tuple[Floats, Ints | None]:
+        """The lengths and groups of so many of the first examples or steps, whichever is more. It takes none."""
+        for _ in range(2):
+            (offers,) = self._offers(exchange, min(1.0, examples / self.share.count))
+            items = Items.joined([self._labelled(offer.items, source) for source, offer in enumerate(offers)])
+            examples = max(examples, round(steps * self.planner.examples_in_step(items.lengths)))
+        return items.lengths, None if items.groups is None else as_groups(items.groups).numbers
+
+    def _limits(self, part: float) -> list[tuple[float, float]]:
+        """The most items and bytes that this rank offers of each dataset, for this part of a buffer."""
+        count, size = self.share.count, self.share.size
+        if self.mixer is None:
+            return [(part * count, part * size)]
+        # The ranks that hold a source's shards make up for those that hold none.
+        holders = self._all[0].shard.replicas
+        wanted = np.array(self.mixer.wanted(part * count * holders))
+        wanted /= [max(1, interleaver.ranks_reading) for interleaver in self._all]
+        held = wanted[[interleaver.has_more for interleaver in self._all]].sum()
+        wanted /= max(1.0, held / (part * count))
+        return [(own, own / count * size) for own in wanted.tolist()]
+
+    def _offers(self, exchange: Exchange, part: float) -> Offers:
+        def offer() -> list[tuple[int, Offer]]:
             if self._failure is not None:
                 raise self._failure
-            own.extend(self.selection.stock(supply) for supply in self._all)
-            return [len(stock.examples) for stock in own] if self._options.is_common else own
+            own = [interleaver.offer(*limit) for interleaver, limit in zip(self._all, self._limits(part), strict=True)]
+            for interleaver, each in zip(self._all, own, strict=True):
+                self._check_lengths(interleaver, each.items)
+            return [(len(each.items), Offer(self._to_send(each.items, exchange), each.is_all)) for each in own]
 
-        offers = exchange.gather(offer)
-        if self._options.is_common:  # only a limit in bytes can have made the counts differ
-            offers = [[stock.first(count) for stock, count in zip(own, np.min(offers, axis=0), strict=True)]]
-        return with_same_sides(offers)
+        ranks = exchange.gather(offer)
+        if not self.share.is_common:
+            return [[offer for _, offer in own] for own in ranks]
+        common = []
+        for by_rank in zip(*ranks, strict=True):  # only a limit in bytes should have made these differ
+            count = min(length for length, _ in by_rank)
+            is_all = all(offer.is_all and length == count for length, offer in by_rank)
+            common.append(Offer(by_rank[0][1].items[:count], is_all))
+        return [common]
 
-    def _committed(self, parts: list[tuple[list[Span], list[Item]]]) -> _Commit:
-        self._items = [item for _, items in parts for item in items]
-        self._portions = None
-        self._stocks = [Stock.of(items, is_exhausted=False) for _, items in parts]
-        size = sum(item.size for item in self._items)
-        return _Commit([spans for spans, _ in parts], [] if self._options.is_common else self._stocks, size)
+    def _to_send(self, items: Items, exchange: Exchange) -> Items:
+        return Items.none() if self.share.is_common and not exchange.is_first else items.for_other_ranks()
 
-    def _read_again(self, supply: Supply, state: SupplyState, place: Place) -> tuple[list[Span], list[Item]]:
-        """By the dataset's own state if that gives the same examples, else by reading forward."""
-        saved = state.spans[supply.spec.rank]
-        if any(span.start.state is not None and not span.start.ended for span in saved):
+    def _check_lengths(self, interleaver: Interleaver, items: Items) -> None:
+        """Raises for an example that the options cannot batch, and names it."""
+        options = self.planner.options
+        if self.planner.has_ready_batches or not items.counts.any():
+            return
+
+        def problem(lengths: Floats) -> ValueError | None:
             try:
-                return self._read_spans(supply, state, place, is_last_try=False)
-            except (NotRepeatedError, StreamError):
-                pass  # some datasets fail on their own state; a fault in the data will show again
-            # The dataset must be put back to where it was before the state was loaded.
-            saved = [
-                replace(
-                    span,
-                    start=span.start
-                    if span.start.ended
-                    else replace(span.start, state=None, opening=lane.cursor.opening),
-                )
-                for span, lane in zip(saved, supply.lanes, strict=True)
-            ]
-            state = replace(state, spans=[saved] * len(state.spans))
-        return self._read_spans(supply, state, place, is_last_try=True)
+                check_lengths(lengths, options)
+            except ValueError as error:
+                # Unlike a dataset, a buffer may well hold nothing but examples to drop.
+                return None if options.oversize == "drop" and "fit no batch" in str(error) else error
+            return None
 
-    def _read_spans(
-        self, supply: Supply, state: SupplyState, place: Place, *, is_last_try: bool
-    ) -> tuple[list[Span], list[Item]]:
-        supply.start(state)
-        if place.records is not None:
-            found = released.read_buffer_again(supply, place.records[supply.spec.rank], check_states=not is_last_try)
-            if found is None:
-                raise NotRepeatedError
-            return found
-        saved = state.spans[supply.spec.rank]
-        supply.stage_again(saved)
-        spans, items = supply.commit(len(supply.staged))
-        for span, wanted in zip(spans, saved, strict=True):
-            if (span.taken, span.checksum, span.ends) != (wanted.taken, wanted.checksum, wanted.ends):
-                raise NotRepeatedError(span.start.shard)
-        return spans, items
+        overall = problem(items.lengths[items.is_usable])
+        if overall is None:
+            return
+        for shard, staged in interleaver.staged():
+            for place in np.flatnonzero(staged.counts).tolist():
+                if (error := problem(staged.lengths[place : place + 1])) is not None:
+                    raise cannot_be_batched(interleaver.stream.name(shard, int(staged.positions[place])), error)
+        raise StreamError(str(overall))
 
-    def _agreed(self, answers: list[Answer]) -> list[_Commit]:
-        """One commit for each rank that has a buffer of its own, if all that should be alike are."""
-        first_of_rank: dict[int, int] = {}
-        for process, answer in enumerate(answers):
-            other = 0 if self._options.is_common else first_of_rank.setdefault(answer.rank, process)
-            if other == process or answer.value.contents() == answers[other].value.contents():
-                continue
-            if self._options.is_common:
-                raise StreamError(
-                    f"With sharded=False every rank must read the same examples in the same order, but ranks 0 and "
-                    f"{process} did not, so splitting them would lose and repeat some. Give the dataset's shuffling "
-                    f"one seed on all ranks, or pass sharded=True if it splits itself. {_IF_AUGMENTED}"
-                )
-            raise StreamError(
-                f"Rank {process} read other examples than rank {other}, which holds another part of the same model. "
-                f"Shard the dataset by dataloader rank ({answer.rank} here), and seed its shuffling by that. "
-                f"{_IF_AUGMENTED}"
+    def _take_level_work(self, offers: Offers) -> None:
+        """Each rank that has enough gives the same amount of work, so that none waits."""
+        flat = [offer for (offer,) in offers]
+        work = [np.cumsum(self._work(offer.items.lengths[offer.items.is_usable])) for offer in flat]
+        totals = [own[-1] for own, offer in zip(work, flat, strict=True) if not offer.is_all and len(own)]
+        is_last = all(offer.is_all for offer in flat)
+        if not is_last:
+            self._check_size(offers, examples=sum(map(len, work)))
+        choice = Choice([[own] for own in work], min(totals, default=math.inf), [])
+        self._take(offers, choice, most=math.inf, earlier=None if is_last else [])
+
+    def _work(self, lengths: Floats) -> Floats:
+        if self.planner.has_ready_batches or self.planner.has_set_steps or not len(lengths):
+            return np.ones(len(lengths))
+        return example_costs(lengths, self.planner.options)
+
+    def _take_shares(self, mixer: Mixer, exchange: Exchange) -> None:
+        """A source that is too small to fill its share of a buffer starts over within it, once for each round here."""
+        earlier: list[Items] = []
+        rest, part = None, 1.0
+        while True:
+            offers = self._offers(exchange, part)
+            step = self.planner.examples_in_step(self._like_the_mix(offers, mixer))
+            choice = mixer.choose(offers, step=step, has_set_steps=self.planner.has_set_steps, rest=rest)
+            if rest is None and not choice.restarts and not any(offer.is_all for own in offers for offer in own):
+                self._check_size(offers, examples=choice.cut / mixer.mean_amount)
+            taken = self._take(offers, choice, most=mixer.examples_left, earlier=None if choice.restarts else earlier)
+            amount = mixer.settle(taken)
+            if not choice.restarts or not mixer.examples_left:
+                return
+            earlier += [self._labelled(own, source) for by_source in taken for source, own in enumerate(by_source)]
+            for source in choice.restarts:
+                self._all[source].next_pass()
+                mixer.next_pass(source)
+            rest = None if not any(map(len, earlier)) else choice.rest - amount
+            if rest is not None:
+                capacity = self.share.count * self._all[0].shard.replicas
+                part = min(1.0, 1.1 * max(rest / mixer.mean_amount, 1) / capacity)
+
+    def _like_the_mix(self, offers: Offers, mixer: Mixer) -> Floats:
+        """Some of the offered lengths, with the sources in their shares."""
+        parts = []
+        for source, wanted in enumerate(mixer.wanted(1024)):
+            own = Items.joined([by_source[source].items for by_source in offers])
+            usable = np.flatnonzero(own.counts)
+            parts.append(own[np.resize(usable, math.ceil(min(wanted, 1024))) if len(usable) else usable])
+        return Items.joined(parts).lengths
+
+    def _take(self, offers: Offers, choice: Choice, *, most: float, earlier: list[Items] | None) -> list[list[Items]]:
+        """Takes the items up to the cut, or as many as make whole steps with `earlier` ones. It gives all ranks'."""
+        flat = [points for own in choice.points for points in own]
+        points = np.concatenate(flat)
+        order = np.argsort(points, kind="stable")
+        count = int(min(np.count_nonzero((points <= choice.cut + 1e-6) & (points < math.inf)), most))
+        planner = self.planner
+        if earlier is not None and count < most and (planner.has_set_steps or planner.has_ready_batches):
+            offered = [self._labelled(offer.items, source) for own in offers for source, offer in enumerate(own)]
+            all_items = Items.joined([*earlier, Items.joined(offered)[order[:count]]])
+            groups = None if all_items.groups is None else as_groups(all_items.groups).numbers
+            count = max(0, planner.whole_steps(all_items.lengths, groups) - (len(all_items) - count))
+        offer_of = np.repeat(np.arange(len(flat)), [len(own) for own in flat])
+        counts = np.bincount(offer_of[order[:count]], minlength=len(flat)).reshape(len(offers), -1)
+        taken = [
+            [offer.items[: offer.items.holding(usable)] for offer, usable in zip(own, own_counts, strict=True)]
+            for own, own_counts in zip(offers, counts, strict=True)
+        ]
+        for interleaver, items in zip(self._all, taken[self._all[0].shard.rank], strict=True):
+            interleaver.take(len(items))
+        return taken
+
+    def _labelled(self, items: Items, source: int) -> Items:
+        """The usable items, with their groups."""
+        items = items[items.is_usable]
+        return replace(items, groups=np.full(len(items), source)) if self.share.groups_by_source else items
+
+    def _check_size(self, offers: Offers, *, examples: float) -> None:
+        planner = self.planner
+        if not (self.checks_size and planner.has_set_steps) or planner.has_ready_batches:
+            return
+        offered = Items.joined([offer.items for own in offers for offer in own])
+        steps = examples / planner.examples_in_step(offered.lengths[offered.is_usable])
+        if steps < _LEAST_FILL:
+            raise ValueError(
+                f"A full buffer of {examples:.0f} examples holds only {steps:.0%} of an optimizer step, so every step "
+                "would be smaller than you asked for. Raise buffer_size, or buffer_bytes if that is the limit, until "
+                "the buffer holds many steps."
             )
-        commits = one_for_each_rank(answers)
-        return commits[:1] if self._options.is_common else commits
 
-    def _buffer(self, exchange: Exchange, commit: Callable[[], _Commit], epoch: int) -> Buffer:
-        commits = self._agreed(exchange.gather_all(commit))
-        stocks = with_same_sides([self._stocks] if self._options.is_common else [own.stocks for own in commits])
+    def _read_again(self, place: Place, epoch: int) -> None:
+        """By the datasets' own states if those give the same examples, else by reading forward."""
+        states = dict(place.streams)
+        rank = self._all[0].shard.rank
+        starts = [span.start for state in states.values() for span in state.spans[rank]]
+        if any(start.state is not None and not start.ended for start in starts):
+            try:
+                return self._take_saved(states, place, epoch, checks_states=True)
+            except (NotRepeatedError, StreamError):
+                self.readers.forget_shards()  # some datasets fail on their own state; a fault in the data shows again
+            for name, interleaver in self.share.interleavers.items():
+                states[name] = _without_states(states[name], rank, interleaver.cursors())
+        return self._take_saved(states, place, epoch, checks_states=False)
+
+    def _take_saved(self, states: Mapping[str, StreamState], place: Place, epoch: int, *, checks_states: bool) -> None:
+        for name, interleaver in self.share.interleavers.items():
+            interleaver.start(states[name], epoch)
+        for name, interleaver in self.share.interleavers.items():
+            if place.records is None:
+                interleaver.take_again(states[name].spans[interleaver.shard.rank])
+            else:
+                _take_version_1(interleaver, place.records[interleaver.shard.rank], checks_states=checks_states)
+
+    def _finish(self, exchange: Exchange, epoch: int, *, prepare: Callable[[], None]) -> Buffer:
+        """Tells all ranks what each has taken."""
+        own: list[Items] = []
+
+        def report() -> tuple[list[list[Span]], list[Items], int]:
+            prepare()
+            ended = [interleaver.end_buffer() for interleaver in self._all]
+            own.extend(items for _, items in ended)
+            size = sum(int(items.sizes.sum()) for items in own)
+            return [spans for spans, _ in ended], [self._to_send(items, exchange) for items in own], size
+
+        answers, is_common = exchange.gather_all(report), self.share.is_common
+        check_same_examples([each.rank for each in answers], [each.value[0] for each in answers], is_common=is_common)
+        spans, parts, sizes = zip(*one_for_each_rank(answers)[: 1 if is_common else None], strict=True)
         states = {
-            name: supply.advance([own.spans[source] for own in commits])
-            for source, (name, supply) in enumerate(self.supplies.items())
+            name: interleaver.advance([by_source[source] for by_source in spans])
+            for source, (name, interleaver) in enumerate(self.share.interleavers.items())
         }
-        is_last = self.selection.is_over(self._all)
-        sizes = np.array([[len(stock.examples) for stock in own] for own in stocks])
-        round = Round(
-            lengths=np.concatenate([stock.lengths for own in stocks for stock in own]),
-            examples=np.concatenate([stock.examples for own in stocks for stock in own]),
-            starts=bounds_of(sizes.sum(axis=1)),
-            key=epoch << 32 | self.number,
-            is_last=is_last,
-            size=sum(own.size for own in commits),
+        counts = np.array([[len(items) for items in by_source] for by_source in parts])
+        items = Items.joined([items for by_source in parts for items in by_source])
+        source_of = np.repeat(np.tile(np.arange(len(own), dtype=np.int32), len(counts)), counts.ravel())
+        buffer = Buffer(
+            items=items,
+            own=Items.joined(own),
+            starts=bounds_of(counts.sum(axis=1)),
+            source_of=source_of,
+            groups=Groups(source_of, list(states)) if self.share.groups_by_source else _groups_of(items),
+            size=sum(sizes),
+            is_last=not (self._all[0].ranks_reading if self.mixer is None else self.mixer.examples_left),
+            place=self._place(states, self.number, epoch),
         )
-        source_of = np.repeat(np.tile(np.arange(sizes.shape[1], dtype=np.int32), len(sizes)), sizes.ravel())
-        items, self._items = self._items, []
-        buffer = Buffer(round, items, source_of, self._place(states, self.number, epoch))
         self._check_overlap(exchange)
-        self.selection.note(round, [own.spans[0] for own in commits])
-        self.selection.prepare_next(self._all)
+        self._restart_ended()
         self.number += 1
         return buffer
 
-    def _place(self, states: Mapping[str, SupplyState], number: int | None, epoch: int | None) -> Place:
-        is_released = number is not None and self._all[0].spec.is_released
+    def _restart_ended(self) -> None:
+        for source, interleaver in enumerate(self._all):
+            if self.mixer is not None and not interleaver.ranks_reading:
+                interleaver.next_pass()
+                self.mixer.next_pass(source)
+
+    def _place(self, states: Mapping[str, StreamState], number: int | None, epoch: int | None) -> Place:
         return Place(
-            states, self._options.identities, number, epoch, self.readers.workers, self.selection.state(), is_released
+            streams=states,
+            identities=self.share.identities,
+            number=number,
+            epoch=epoch,
+            workers=self.readers.workers,
+            mix=None if self.mixer is None else self.mixer.state(),
+            planning=self.share.remembered,
+            is_version_1=number is not None and self._all[0].shard.is_version_1,
         )
 
     def _check_overlap(self, exchange: Exchange) -> None:
-        """The first buffer shows most faults. Lanes that shuffle all the data differently overlap only later."""
-        for name, label in self._options.must_not_overlap.items():
-            supply = self.supplies[name]
-            assert isinstance(supply, WorkerSupply)
-            if not self._has_checked_overlap or not supply.readers_left:
-                check_own_parts(exchange.gather(supply.samples), label)
+        """The first buffer shows most faults. Workers that shuffle all the data differently overlap only later."""
+        for name in self.share.self_splitting:
+            interleaver = self.share.interleavers[name]
+            if not self._has_checked_overlap or not interleaver.ranks_reading:
+                check_own_parts(exchange.gather(interleaver.samples), interleaver.stream.label)
         self._has_checked_overlap = True
+
+
+def at_openings(openings: Sequence[Sequence[Any]]) -> StreamState:
+    """The state of a pass that is yet to begin, from the dataset's own states by rank and worker."""
+    return StreamState(
+        None, [[Span(Cursor(worker, opening=own)) for worker, own in enumerate(rank)] for rank in openings]
+    )
+
+
+def _groups_of(items: Items) -> Groups | None:
+    is_usable: Bools = items.is_usable
+    if items.groups is None or not is_usable.any():
+        return None
+    usable = as_groups(items.groups[is_usable])
+    numbers: Ints = np.zeros(len(items), dtype=np.int32)
+    numbers[is_usable] = usable.numbers
+    return Groups(numbers, usable.labels)
+
+
+def _without_states(state: StreamState, rank: int, tried: Sequence[Cursor]) -> StreamState:
+    """The state for reading forward. The dataset is put back to where it was before its saved state was loaded."""
+    spans = list(state.spans)
+    spans[rank] = [
+        span if span.start.ended else replace(span, start=replace(span.start, state=None, opening=cursor.opening))
+        for span, cursor in zip(spans[rank], tried, strict=False)
+    ]
+    return replace(state, spans=spans)
+
+
+def _take_version_1(interleaver: Interleaver, record: Mapping[str, Any], *, checks_states: bool) -> None:
+    """That format kept only a buffer's size, and the digests of its lengths and of the dataset's states at its end."""
+    items = interleaver.offer(record["examples"] + 1, math.inf).items  # one more shows whether the stream ends here
+    interleaver.take(record["examples"])
+    states = [(state or {}).get("dataset") for state in interleaver.states_after_taken()]
+    has_same_states = hashlib.sha256(repr(states).encode()).hexdigest()[:16] == record["end_states"]
+    if digest(items[: record["examples"]].lengths) != record["lengths"] or (checks_states and not has_same_states):
+        raise NotRepeatedError

@@ -1,34 +1,68 @@
-"""The kinds of dataset that a lane can be read from. All of this runs in the worker, where there is one."""
+"""The kinds of dataset that can be read as a stream. Shards are opened in the worker, where there is one."""
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 from rankwise.planning.seeds import shared_stream
+from rankwise.sources import libraries
 from rankwise.sources.contents import describe
-from rankwise.sources.streams import libraries
-from rankwise.sources.streams.cursors import LaneSpec
+from rankwise.sources.shards import Shards
+from rankwise.sources.streams.checkpoint import Cursor
 from rankwise.sources.workers import set_dataset_epoch
 
 # A key holds the rank and the worker above the example's position.
 _RANK_BITS, _WORKER_BITS = 48, 40
 
 
+@dataclass(frozen=True)
+class Shard:
+    """What a worker needs to read one shard."""
+
+    stream: int  # which of the source's datasets it is in
+    cursor: Cursor
+    seed: int  # the ranks' shared one
+    seed_rank: int  # stands for the rank in seeds: 0 where all ranks must draw alike
+    block: int  # examples that are read at once, after seeding the random streams
+    chunk_bytes: int  # a block is handed over in several chunks where it is larger than this
+    rank: int
+    replicas: int  # the ranks that read a part of their own
+    workers: int  # that each of them splits the dataset among
+    evaluation: bool
+    skips_bad: bool
+    is_version_1: bool
+
+    @property
+    def epoch(self) -> int:
+        """As it goes into seeds."""
+        return self.cursor.epoch or 0
+
+    @property
+    def dataset_epoch(self) -> int | None:
+        """For the dataset's `set_epoch`. None leaves the dataset's epoch alone."""
+        return None if self.evaluation else self.epoch % (1 << 32)
+
+    def seed_key(self, position: int) -> tuple[int, ...]:
+        """Seeds the block that begins at `position`."""
+        key = self.seed, self.seed_rank, self.epoch, self.cursor.shard, position
+        return (*key, self.stream) if self.stream else key
+
+
 class Opened:
-    """A lane's iterator, which stands before the example at `position`."""
+    """A shard's iterator, which stands before the example at `position`."""
 
     def __init__(self, examples: Iterator[Any], position: int = 0, opening: Any = None) -> None:
         self.iterator: Any = examples
         self.position = position
         self.opening = opening
 
-    def __iter__(self) -> Iterator[Any]:
-        return self
-
-    def __next__(self) -> Any:
+    def read(self) -> Any:
+        """The next example. It raises StopIteration at the shard's end."""
         return next(self.iterator)
 
     def state(self) -> Any:
@@ -37,57 +71,137 @@ class Opened:
 
 
 class Stream:
-    """An iterable dataset. With `sharded` it gives each rank and worker its own part."""
+    """An iterable dataset. With `sharded` it gives each rank and worker its own part, which is that worker's shard."""
 
     label = ""  # in a mix, the words that name its source
+    shards: Shards[Any, Any] | None = None  # if the loader deals a list of them to the ranks
+    has_ready_batches = False  # whether each item is a list of examples
 
     def __init__(self, dataset: Any, *, sharded: bool) -> None:
         self.dataset = dataset
         self.sharded = sharded
 
-    def open(self, lane: LaneSpec) -> Opened:
-        """An iterator at the lane's cursor, or before it."""
-        return _OpenedDataset(self.dataset, lane)
+    def open(self, shard: Shard) -> Opened:
+        """An iterator at the shard's cursor, or before it."""
+        return _OpenedDataset(self.dataset, shard)
 
     def surroundings(self) -> AbstractContextManager[Any]:
         """What the dataset's code runs inside of."""
         return nullcontext()
 
-    def key(self, lane: LaneSpec, position: int) -> Any:
-        return self._owner(lane) + (lane.worker << _WORKER_BITS) + position
+    def keys(self, shard: Shard, positions: range) -> Any:
+        """What `StepInfo.indices` calls these examples."""
+        first = self._owner(shard) + (shard.cursor.shard << _WORKER_BITS)
+        return range(first + positions.start, first + positions.stop)
 
-    def name(self, lane: LaneSpec, position: int) -> str:
+    def name(self, shard: Shard, position: int) -> str:
         """The example as an error names it."""
-        where = f"worker {lane.worker}" if lane.workers > 1 else "the stream"
-        return f"the example at position {position} of {where}{self.label}"
+        what = "batch" if self.has_ready_batches else "example"
+        where = f"worker {shard.cursor.shard}" if shard.workers > 1 else "the stream"
+        return f"the {what} at position {position} of {where}{self.label}"
 
-    def unique_name(self, lane: LaneSpec, position: int) -> str:
-        """A name that no other example of the job has."""
-        rank = f" on rank {lane.rank}" if self.sharded and lane.replicas > 1 and lane.cursor.shard is None else ""
-        return self.name(lane, position) + rank
+    def _owner(self, shard: Shard) -> int:
+        return shard.rank << _RANK_BITS if self.sharded else 0
 
-    def examples_in(self, example: Any) -> int:
-        return 1
 
-    def _owner(self, lane: LaneSpec) -> int:
-        return lane.rank << _RANK_BITS if self.sharded else 0
+class IndexedStream(Stream):
+    """A dataset that is read by index. A random stride visits each index once, with no table of them."""
+
+    def __init__(self, dataset: Any, *, sharded: bool, shuffle: bool) -> None:
+        super().__init__(dataset, sharded=sharded)
+        self._shuffle = shuffle
+        self._walk: tuple[Shard, range, int] | None = None
+
+    def open(self, shard: Shard) -> Opened:
+        _tell_epoch(self.dataset, shard)
+        first = shard.cursor.read - shard.cursor.read % shard.block
+        steps, count = self._steps(shard)
+        return Opened(map(partial(_example_at, self.dataset), (step % count for step in steps[first:])), first)
+
+    def keys(self, shard: Shard, positions: range) -> Any:
+        steps, count = self._steps(shard)
+        owner = self._owner(shard)
+        return [owner + step % count for step in steps[positions.start : positions.stop]]
+
+    def name(self, shard: Shard, position: int) -> str:
+        steps, count = self._steps(shard)
+        return f"the example at index {steps[position] % count}{self.label}" if position < len(steps) else "the dataset"
+
+    def _steps(self, shard: Shard) -> tuple[range, int]:
+        """The shard's indices before they wrap around, and the number at which they do."""
+        if self._walk is None or self._walk[0] is not shard:
+            count, start, stride = len(self.dataset), 0, 1
+            if self._shuffle and count > 1:
+                stride, start = shared_stream(shard.seed, shard.epoch).integers(1, count, size=2).tolist()
+                while math.gcd(stride, count) != 1:
+                    stride += 1
+            replicas, rank = (1, 0) if self.sharded else (shard.replicas, shard.rank)
+            steps = range(start, start + stride * count, stride)
+            self._walk = shard, steps[rank + replicas * shard.cursor.shard :: replicas * shard.workers], count
+        return self._walk[1:]
+
+
+class ShardStream(Stream):
+    """A list of shards. A shard's examples and seeds do not depend on who reads it."""
+
+    shards: Shards[Any, Any]
+
+    def __init__(self, shards: Shards[Any, Any]) -> None:
+        super().__init__(shards, sharded=False)
+        self.shards = shards
+
+    def open(self, shard: Shard) -> Opened:
+        examples = self.shards.read(self.shards.shards[shard.cursor.shard])
+        _tell_epoch(examples, shard)
+        return Opened(_iterate(examples))
+
+    def surroundings(self) -> AbstractContextManager[Any]:
+        return libraries.as_only_worker()
+
+    def keys(self, shard: Shard, positions: range) -> Any:
+        return list(zip(repeat(shard.cursor.shard), positions))
+
+    def name(self, shard: Shard, position: int) -> str:
+        number = shard.cursor.shard
+        return f"the example at position {position} of shard {number} ({self.shards.shards[number]!r:.200}){self.label}"
+
+
+class OneShardStream(ShardStream):
+    """A dataset that is mixed with `Shards`, and that one rank reads for all as if it were a shard."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(Shards([None], iter))
+        self.dataset = dataset
+        self._opening: Any = None
+
+    def open(self, shard: Shard) -> Opened:
+        # Any worker may get it, so it has no state of its own to save, and begins each pass as it began the first.
+        cursor = Cursor(shard.cursor.shard, shard.cursor.epoch, opening=self._opening)
+        opened = _OpenedDataset(self.dataset, replace(shard, cursor=cursor))
+        self._opening = opened.opening
+        return Opened(opened.iterator)
+
+    def name(self, shard: Shard, position: int) -> str:
+        return f"the example at position {position} of the stream{self.label}"
 
 
 class _OpenedDataset(Opened):
     """Restores states in torchdata's order: the dataset's, then `iter`, then the iterator's."""
 
-    def __init__(self, dataset: Any, lane: LaneSpec) -> None:
+    def __init__(self, dataset: Any, shard: Shard) -> None:
         self._dataset = dataset
-        cursor = lane.cursor
+        cursor = shard.cursor
         opening, was_rewound = cursor.opening, False
         if libraries.is_stateful(dataset) and not libraries.forget_loaded_state(dataset):
-            present = dataset.state_dict()
+            present = None
+            with suppress(Exception):  # torchdata asks only after `iter`, so a state may need what that makes
+                present = copy.deepcopy(dataset.state_dict())
             if opening is None:
-                opening = copy.deepcopy(present)
+                opening = present
             elif cursor.state is None and describe(present) != describe(opening):
                 dataset.load_state_dict(copy.deepcopy(opening))
                 was_rewound = True
-        tell_epoch(dataset, lane)
+        _tell_epoch(dataset, shard)
         saved = copy.deepcopy(cursor.state) or {}
         if saved.get("dataset") is not None and libraries.is_stateful(dataset):
             dataset.load_state_dict(saved["dataset"])
@@ -96,14 +210,13 @@ class _OpenedDataset(Opened):
             self.iterator.load_state_dict(saved["iterator"])
         self._may_be_at_end = was_rewound
 
-    def __next__(self) -> Any:
+    def read(self) -> Any:
         if self._may_be_at_end:
             # The state that a whole pass left may say "at the end" once it is loaded, and "start over" after that.
             self._may_be_at_end = False
-            try:
+            with suppress(StopIteration):
                 return next(self.iterator)
-            except StopIteration:
-                self.iterator = iter(self._dataset)
+            self.iterator = iter(self._dataset)
         return next(self.iterator)
 
     def state(self) -> Any:
@@ -128,76 +241,9 @@ def _example_at(dataset: Any, index: int) -> Any:
         raise RuntimeError("__getitem__ raised StopIteration.") from error
 
 
-def tell_epoch(dataset: Any, lane: LaneSpec) -> None:
-    """Lets the dataset shuffle for the lane's epoch, or for the same one in every evaluation."""
-    if lane.dataset_epoch is not None:
-        set_dataset_epoch(dataset, lane.dataset_epoch)
-    if not lane.is_released:
-        libraries.set_pipeline_epoch(dataset, lane.dataset_epoch or 0)
-
-
-class IndexedStream(Stream):
-    """A dataset that is read by index. A random stride visits each index once, with no table of them."""
-
-    def __init__(self, dataset: Any, *, sharded: bool, shuffle: bool) -> None:
-        super().__init__(dataset, sharded=sharded)
-        self._shuffle = shuffle
-        self._walks: dict[tuple[int, int], tuple[int, int, int]] = {}
-
-    def open(self, lane: LaneSpec) -> Opened:
-        tell_epoch(self.dataset, lane)
-        self._walks.clear()  # the dataset's size may have changed
-        first = lane.cursor.read - lane.cursor.read % lane.block
-        indices = (self._index(lane, place) for place in self._places(lane)[first:])
-        return Opened(map(partial(_example_at, self.dataset), indices), first)
-
-    def key(self, lane: LaneSpec, position: int) -> Any:
-        return self._owner(lane) + self._index(lane, self._places(lane)[position])
-
-    def name(self, lane: LaneSpec, position: int) -> str:
-        places = self._places(lane)
-        if position >= len(places):
-            return "the dataset"
-        return f"the example at index {self._index(lane, places[position])}{self.label}"
-
-    def _places(self, lane: LaneSpec) -> range:
-        replicas, rank = (1, 0) if self.sharded else (lane.replicas, lane.rank)
-        count, _, _ = self._walk(lane)
-        return range(rank + replicas * lane.worker, count, replicas * lane.workers)
-
-    def _index(self, lane: LaneSpec, place: int) -> int:
-        count, start, stride = self._walk(lane)
-        return (start + stride * place) % count
-
-    def _walk(self, lane: LaneSpec) -> tuple[int, int, int]:
-        if (lane.seed, lane.epoch) not in self._walks:
-            count, start, stride = len(self.dataset), 0, 1
-            if self._shuffle and count > 1:
-                stride, start = shared_stream(lane.seed, lane.epoch).integers(1, count, size=2).tolist()
-                while math.gcd(stride, count) != 1:
-                    stride += 1
-            self._walks[lane.seed, lane.epoch] = count, start, stride
-        return self._walks[lane.seed, lane.epoch]
-
-
-class ShardStream(Stream):
-    """A list of shards, each of which is a lane."""
-
-    def __init__(self, shards: Sequence[Any], read: Callable[[Any], Any]) -> None:
-        super().__init__(shards, sharded=True)
-        self._read = read
-
-    def open(self, lane: LaneSpec) -> Opened:
-        examples = self._read(self.dataset[lane.cursor.shard])
-        tell_epoch(examples, lane)
-        return Opened(_iterate(examples))
-
-    def surroundings(self) -> AbstractContextManager[Any]:
-        return libraries.as_only_worker()
-
-    def key(self, lane: LaneSpec, position: int) -> Any:
-        return lane.cursor.shard, position
-
-    def name(self, lane: LaneSpec, position: int) -> str:
-        shard = lane.cursor.shard
-        return f"the example at position {position} of shard {shard} ({self.dataset[shard]!r:.200}){self.label}"
+def _tell_epoch(dataset: Any, shard: Shard) -> None:
+    """Lets the dataset shuffle for the shard's epoch, or for the same one in every evaluation."""
+    if shard.dataset_epoch is not None:
+        set_dataset_epoch(dataset, shard.dataset_epoch)
+    if not shard.is_version_1:
+        libraries.set_pipeline_epoch(dataset, shard.dataset_epoch or 0)

@@ -1,5 +1,6 @@
 """What the ranks tell and send each other while they read a stream."""
 
+import hashlib
 import pickle
 import traceback
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ class StreamError(RuntimeError):
 
 
 class NotRepeatedError(Exception):
-    """A lane gave other examples than it had when the position was saved. Users get a `PositionError` for it."""
+    """A shard gave other examples than it had when the position was saved. Users get a `PositionError` for it."""
 
     def __init__(self, shard: int | None = None) -> None:
         super().__init__(shard)
@@ -43,6 +44,7 @@ class Exchange:
         self._rank = rank
         self._group = group
         self._ranks = [rank]  # of each process
+        self.is_first = group is None or dist.get_rank(group) == 0
 
     def gather_all(self, make: Callable[[], Value]) -> list[Answer]:
         """Every process's `make()`. If it raises on any, this raises on all."""
@@ -87,6 +89,7 @@ class Exchange:
 
 
 def one_for_each_rank(answers: list[Answer]) -> list[Any]:
+    """The value of the first process of each dataloader rank."""
     by_rank = {answer.rank: answer.value for answer in reversed(answers)}
     return [by_rank[rank] for rank in sorted(by_rank)]
 
@@ -99,3 +102,22 @@ def open_exchange(replicas: int, rank: int) -> Iterator[Exchange]:
         return
     with open_rings({1: Ring(backend="gloo")}) as rings:
         yield Exchange(rank, rings[1])
+
+
+def as_on_first_process(make: Callable[[], Value], topic: str, *, replicas: int) -> Value:
+    """The first process's `make()`, or its error. That process waits for no other, so it alone may ask early."""
+    if replicas == 1 or world_size() == 1:
+        return make()
+    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    topic = f"rankwise/first/{hashlib.sha256(topic.encode()).hexdigest()[:16]}"
+    key = f"{topic}/{store.add(f'{topic}/asked by {dist.get_rank()}', 1)}"
+    if dist.get_rank() == 0:
+        try:
+            store.set(key, pickle.dumps((make(), None)))
+        except Exception as error:
+            store.set(key, pickle.dumps((None, f"On rank 0: {error}")))
+            raise
+    value, problem = pickle.loads(store.get(key))
+    if problem is not None:
+        raise StreamError(problem)
+    return value

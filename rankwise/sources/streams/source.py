@@ -1,121 +1,399 @@
-"""The source for streams, shards and mixes of them, whose batches are cut to a budget as they are read."""
+"""The source for all data that is read into buffers: begins, pauses and resumes passes, and has batches collated."""
 
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
+from itertools import tee
 from typing import Any
 
+import numpy as np
+import torch
+
 from rankwise.planning import PlanOptions
-from rankwise.sources.base import ReadContext
+from rankwise.planning.arrays import Floats, Ints
+from rankwise.sources.base import Batches, ReadContext, Source
+from rankwise.sources.batch_maker import BatchMaker, BatchRequest, MadeBatch
+from rankwise.sources.contents import pack
 from rankwise.sources.mix import Mix
-from rankwise.sources.shards import Shards
-from rankwise.sources.streams import libraries
-from rankwise.sources.streams.assignment import Layout, check_sharded
-from rankwise.sources.streams.base import BufferedSource
-from rankwise.sources.streams.blend import Blend
-from rankwise.sources.streams.datasets import IndexedStream, ShardStream, Stream
-from rankwise.sources.streams.dealers import BatchDealer, Dealer, Moving
-from rankwise.sources.streams.exchange import Exchange
-from rankwise.sources.streams.measuring import Measuring
-from rankwise.sources.streams.released import WholeTurns
-from rankwise.sources.streams.saved import Place
-from rankwise.sources.streams.selection import EqualWork, Selection
-from rankwise.sources.streams.shares import StreamShares
-from rankwise.sources.streams.steps import StepDealer
+from rankwise.sources.planned import saved_bits
+from rankwise.sources.row_order import without_order
+from rankwise.sources.streams.accumulation import accumulation_for
+from rankwise.sources.streams.batching import READY_BATCHES, BufferPlanner
+from rankwise.sources.streams.buffers import Buffers, at_openings
+from rankwise.sources.streams.checkpoint import Place, StreamProgress, explain_not_repeated, read_place
+from rankwise.sources.streams.exchange import Exchange, NotRepeatedError, as_on_first_process, open_exchange
+from rankwise.sources.streams.layout import Layout, is_read_once
+from rankwise.sources.streams.mixing import Mixer
+from rankwise.sources.streams.passes import Planned, StreamPass
+from rankwise.sources.streams.reading import ChunkServer, Measures, Readers
+from rankwise.sources.streams.shapes import Shapes
+from rankwise.sources.workers import WorkerPool, close_with
+from rankwise.state.position import Position, PositionError, Progress, SavedProgress, StepInfo
+
+_SAMPLED_EXAMPLES = 2048
+_SAMPLED_STEPS = 8
 
 
-class StreamSource(BufferedSource):
-    """The arguments are `StreamBucketLoader`'s."""
+class _Paused:
+    """The pass that a source keeps open for the next `read`."""
 
-    options: PlanOptions
+    def __init__(self) -> None:
+        self.stream_pass: StreamPass | None = None
 
-    def __init__(
-        self,
-        dataset: Any,
-        options: PlanOptions,
-        *,
-        length: Callable[[Any], Any],
-        identify: Callable[[Any], Any] | None,
-        sharded: bool | None,
-        buffer_size: int,
-        buffer_bytes: int,
-    ) -> None:
-        if options.step_tokens is not None and options.max_batch_size is not None:
-            raise ValueError(
-                f"max_batch_size={options.max_batch_size} cannot be used with step_tokens on a stream: the batches "
-                "that a step needs would depend on lengths that are not known yet. Leave one of them out, or let "
-                "`length` give no example less than max_tokens / max_batch_size."
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def close(self) -> None:
+        if self.stream_pass is not None:
+            _end(self.stream_pass)
+        self.stream_pass = None
+
+
+class StreamSource(Source):
+    """Reads shards into buffers, and plans each buffer as a dataset's epoch is planned.
+
+    Args:
+        dataset: The user's.
+        layout: Its streams.
+        measures: The user's functions of an example.
+        options: How batches are made, or None where the streams give ready ones.
+    """
+
+    def __init__(self, dataset: Any, layout: Layout, measures: Measures, options: PlanOptions | None) -> None:
+        self.dataset = dataset
+        self.layout = layout
+        self.options = options
+        self.length_of = measures.length
+        self._measures = measures
+        self._reading, self._collating = WorkerPool(), WorkerPool()
+        self._paused = _Paused()
+        close_with(self, self._paused.close)
+        self._times_closed = 0
+        self._accumulations: dict[str, int] = {}
+        self._counted: dict[str, list[float]] = {}
+        self._shapes: Shapes | None = None
+        self._openings: dict[str, dict[int, list[Any]]] = {}  # stateful datasets' states when each epoch began
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        close_with(self, self._paused.close)
+
+    def data(self, context: ReadContext) -> dict[str, Any]:
+        return self.layout.data(context)
+
+    def settings(self, context: ReadContext) -> dict[str, Any]:
+        # Ranks that read ahead by different amounts would wait for each other in different collectives.
+        workers = {"num_workers": context.workers.num_workers, "prefetch_factor": context.workers.prefetch_factor}
+        return {**super().settings(context), **workers, "groups": self._has_groups}
+
+    def accumulation(self, context: ReadContext) -> int:
+        options = replace(self.options or READY_BATCHES, measured_time=None, loss_unit=None)
+        key = repr((options.settings(), context.replicas, context.accumulation, context.kept))
+        if key not in self._accumulations:
+            self._accumulations[key] = accumulation_for(
+                options,
+                context,
+                lambda: as_on_first_process(lambda: self._sample(options, context), key, replicas=context.replicas),
+                has_groups=self._has_groups,
             )
-        measuring = Measuring(length, identify, options)
-        layout = Layout(
-            _streams_of(dataset, sharded, shuffle=options.shuffle),
-            sharded=sharded,
-            buffer_size=buffer_size,
-            buffer_bytes=buffer_bytes,
-            shuffle=options.shuffle,
+        return self._accumulations[key]
+
+    def carry_over(self, previous: Position, *, finished: bool) -> Progress | None:
+        """An epoch that is cut short hands its place on, so that epochs counted in steps go on through the data."""
+        progress = previous.progress
+        if isinstance(progress, StreamProgress) and progress.ends_epoch:
+            return progress.following
+        return None if finished else progress
+
+    def take_over(self, previous: Position) -> Progress | None:
+        """Goes on where the replaced loader was, in each dataset that turns out to be the same."""
+        progress = self.carry_over(previous, finished=False)
+        saved = {} if progress is None else progress.entries()
+        if "stream" not in saved:
+            return None
+        return SavedProgress({**saved, "stream": {**saved["stream"], "inherited": True}})
+
+    def check_saved(self, position: Position, saved_data: Mapping[str, Any], context: ReadContext) -> None:
+        saved = position.saved()
+        place = _place_in(saved)
+        self._read_as_at(place)
+        if position.batches or (place.number is not None and not place.is_inherited):
+            if "shards" in saved_data:
+                saved_data = {**saved_data, "shards": [self.layout.renamed(name) for name in saved_data["shards"]]}
+            try:
+                super().check_saved(replace(position, batches=1), saved_data, context)
+            except PositionError as error:
+                data = self.data(context)
+                has_other_readers = any(saved_data.get(name) != data.get(name) for name in ("ranks", "workers"))
+                hint = " Only Shards(...) and sharded=False resume on other ranks or workers." * has_other_readers
+                raise PositionError(error.problem + hint) from None
+        if position.batches or place.number is not None:
+            saved_bits(saved, read_place(saved).items)
+
+    def close(self) -> None:
+        self._times_closed += 1
+        self._paused.close()
+        self._reading.close()
+        self._collating.close()
+
+    def read(self, position: Position, context: ReadContext) -> Batches:
+        with open_exchange(context.replicas, context.rank) as exchange:
+            has_begun = False
+            try:
+                with closing(self._read(position, context, exchange)) as batches:
+                    for batch in batches:
+                        has_begun = True
+                        yield batch
+            except PositionError as error:  # it is raised on all ranks
+                if has_begun:
+                    raise
+                # A new loader may well hold other data than the one that it replaces.
+                if not position.saved().get("stream", {}).get("inherited"):
+                    context.restart_or_raise(error, position.epoch)
+                yield from self._read(replace(position, progress=None), context, exchange)
+
+    @property
+    def _has_groups(self) -> bool:
+        return self._measures.groups is not None or self.layout.groups_by_source
+
+    def _read(self, position: Position, context: ReadContext, exchange: Exchange) -> Batches:
+        stream_pass, times_closed = self._pass_at(position, context, exchange), self._times_closed
+        is_mix, may_go_on = self.layout.is_mix, False
+        try:
+            with closing(self._collated(stream_pass, position, context)) as batches:
+                for number, (step, batch) in enumerate(batches):
+                    self.unit = stream_pass.unit or self.unit
+                    if not number:
+                        self._note_openings(stream_pass.buffers)
+                    try:
+                        yield step, batch
+                    except GeneratorExit:
+                        may_go_on = not step.last or is_mix
+                        raise
+            may_go_on = is_mix
+        except NotRepeatedError as error:
+            raise explain_not_repeated(error, position.saved(), workers=self.layout.reading_workers(context)) from None
+        finally:
+            self._shapes = stream_pass.buffers.planner.shapes
+            if may_go_on and not context.evaluation and times_closed == self._times_closed:
+                self._paused.close()
+                self._paused.stream_pass = stream_pass
+            else:
+                self._note_openings(stream_pass.buffers)
+                _end(stream_pass)
+                if times_closed != self._times_closed:
+                    self.close()
+
+    def _pass_at(self, position: Position, context: ReadContext, exchange: Exchange) -> StreamPass:
+        """The pass that was left at this position if there is one, as that needs nothing read again."""
+        paused, progress = self._paused.stream_pass, position.progress
+        is_at_hand = (
+            paused is not None
+            and replace(paused.context, collate_fn=context.collate_fn) == context
+            and paused.has_place(position)
         )
-        super().__init__(dataset, layout, measuring)
-        self.length_of = length
-        self._shares = StreamShares(dataset, length, sharded=bool(sharded)) if isinstance(dataset, Mix) else None
+        if progress is None or not all(answer.value for answer in exchange.gather_all(lambda: is_at_hand)):
+            self._paused.close()
+            return self._opened_pass(position, context, exchange)
+        assert paused is not None
+        self._paused.stream_pass, buffers = None, paused.buffers
+        if buffers.mixer is not None:
+            buffers.mixer.update_shares(exchange, self._own_part(context))
+        if progress is paused.following:  # a mix's sources go on into its next epoch
+            paused.close()
+            paused = StreamPass(buffers, context, epoch=position.shuffle_epoch)
+        paused.exchange = exchange
+        paused.revise(self.options or READY_BATCHES, progress)
+        return paused
 
-    def dealer(self, context: ReadContext, *, is_released: bool = False) -> Dealer:
-        options, layout = self.options, self.layout
-        moving: Moving = "if cheap" if layout.has_shards and not layout.sharded else "if needed"
-        if options.step_tokens is not None or context.kept is not None:
-            return StepDealer(options, context, is_common=layout.has_common_data, moving=moving)
-        if not is_released:
-            return BatchDealer(options, context, moving=moving if layout.has_shards or layout.is_mix else "never")
-        options = replace(options, order="synced") if options.order == "stratified" else options
-        return BatchDealer(options, context, moving="never", always_apart=not layout.has_common_data)
+    def _opened_pass(self, position: Position, context: ReadContext, exchange: Exchange) -> StreamPass:
+        saved = position.saved()
+        place = _place_in(saved)
+        self._read_as_at(place)
+        self.layout.check_ranks(context)
+        planner = self._planner(self.options or READY_BATCHES, context, self.accumulation(context))
+        self.layout.refuse_used_iterators()
+        epoch = position.shuffle_epoch if place.epoch is None else place.epoch
+        unchanged = self._unchanged(place, context)
+        mixer = self._mixer()
+        if mixer is not None:
+            if place.mix is not None:
+                mixer.load(place.mix, unchanged)
+            mixer.update_shares(exchange, self._own_part(context))
+            self._counted = mixer.counted
+        buffers = self._buffers(planner, mixer, context, exchange, place)
+        buffers.checks_size = not position.optimizer_steps and not position.batches and context.kept is None
+        planner.shapes = Shapes(*place.planning["shapes"]) if "shapes" in place.planning else self._shapes
 
-    def selection(self, dealer: Dealer, context: ReadContext, exchange: Exchange, place: Place) -> Selection:
-        if self._shares is not None:
-            blend = self._shares.blend(exchange, context, place.blend)
-            self.layout.shares = blend.shares
-            return blend
-        if place.is_released and not self.layout.has_common_data:
-            block, turns = self.layout.turns(context)
-            return WholeTurns(dealer, block=block, turns=turns)
-        return EqualWork(dealer)
-
-    def update_shares(self, blend: Blend, context: ReadContext, exchange: Exchange) -> None:
-        assert self._shares is not None
-        blend.shares = self._shares.agreed(exchange, context)
-
-
-def _streams_of(dataset: Any, sharded: bool | None, *, shuffle: bool) -> dict[str, Stream]:
-    datasets = dataset.sources if isinstance(dataset, Mix) else {"": dataset}
-    if isinstance(dataset, Mix):
-        _check_mix(dataset)
-    has_shards = [isinstance(each, Shards) for each in datasets.values()]
-    if not all(has_shards):
-        check_sharded(sharded)
-    elif sharded is not None:
-        raise TypeError(f"sharded={sharded!r} has no meaning for Shards, which the loader splits itself. Leave it out.")
-    streams: dict[str, Stream] = {}
-    for name, each in datasets.items():
-        if isinstance(each, Shards):
-            streams[name] = ShardStream(each.shards, each.read)
-        elif any(has_shards) and not sharded:
-            streams[name] = ShardStream([each], _itself)  # one rank reads it for all
-        elif libraries.is_indexed(each):
-            streams[name] = IndexedStream(each, sharded=bool(sharded), shuffle=shuffle)
-        elif isinstance(each, Iterable) or hasattr(each, "__getitem__"):
-            streams[name] = Stream(each, sharded=bool(sharded))
+        holders = self.layout.holders(context)
+        is_as_saved = unchanged == list(place.streams) == list(self.layout.streams) and all(
+            len(state.spans) == holders for state in place.streams.values()
+        )
+        if place.number is not None and is_as_saved:
+            buffers.number = place.number
+            stream_pass = StreamPass(buffers, context, epoch=epoch, saved=(place, saved), batches=position.batches)
         else:
-            raise TypeError(f"The dataset {each!r:.60} can be neither iterated nor read by index. Give one that can.")
-        streams[name].label = f" in the source {name!r}" if name else ""
-    return streams
+            epoch = epoch if unchanged else position.shuffle_epoch
+            self._start_between_buffers(buffers, place, saved, unchanged, epoch)
+            stream_pass = StreamPass(buffers, context, epoch=epoch)
+        stream_pass.exchange = exchange
+        return stream_pass
 
+    def _unchanged(self, place: Place, context: ReadContext) -> list[str]:
+        """The datasets whose saved states hold. Any other starts afresh, which can happen only between epochs."""
+        if place.records is not None:
+            return list(place.streams)
+        identities = self.layout.identities(context)
+        saved = {name: [self.layout.renamed(own[0]), own[1]] for name, own in place.identities.items()}
+        return [name for name in place.streams if saved[name] == identities.get(name)]
 
-def _check_mix(mix: Mix) -> None:
-    if mix.lengths is not None:
-        raise TypeError(
-            "This Mix has lengths=, which StreamBucketLoader would ignore. Give it to BucketLoader, or leave them out."
+    def _start_between_buffers(
+        self, buffers: Buffers, place: Place, saved: Mapping[str, Any], unchanged: list[str], epoch: int
+    ) -> None:
+        """What is left of a saved buffer goes back to its shards, and those are dealt to the present ranks."""
+        holders = next(iter(buffers.share.interleavers.values())).shard.replicas
+        done = None if place.number is None else place.done_by_span(saved_bits(saved, place.items)[0])
+        states = {}
+        for name in unchanged:
+            states[name] = place.streams[name].dealt_again(None if done is None else done[name], holders)
+            if buffers.mixer is not None and done is not None:
+                buffers.mixer.give_back(name, sum(int(np.sum(~span)) for own in done[name] for span in own))
+        for name, interleaver in buffers.share.interleavers.items():
+            by_epoch = self._openings.get(name, {})
+            openings = by_epoch.get(epoch) or next(reversed(by_epoch.values()), [])
+            if name not in states and len(openings) == interleaver.shard.workers:
+                states[name] = at_openings([openings] * holders)
+        buffers.number = 0 if place.number is None else place.number + 1
+        buffers.start(states, epoch)
+
+    def _planner(self, options: PlanOptions, context: ReadContext, accumulation: int) -> BufferPlanner:
+        has_shards = self.layout.has_shards and not self.layout.sharded
+        return BufferPlanner(
+            options, context, accumulation=accumulation, has_shards=has_shards, is_mix=self.layout.is_mix
         )
-    for name, source in mix.sources.items():
-        if isinstance(source, Mix) or not name:
-            raise TypeError(f"The source {name!r} is itself a Mix or has no name. Give one flat dict of named sources.")
+
+    def _mixer(self) -> Mixer | None:
+        if not isinstance(self.dataset, Mix):
+            return None
+        mixer = Mixer(self.dataset, self._measures.length, sharded=bool(self.layout.sharded))
+        mixer.counted = dict(self._counted)
+        return mixer
+
+    def _buffers(
+        self, planner: BufferPlanner, mixer: Mixer | None, context: ReadContext, exchange: Exchange, place: Place
+    ) -> Buffers:
+        has_own_seed = len(set(exchange.gather(torch.initial_seed))) > 1
+        server = ChunkServer(self.dataset, list(self.layout.streams.values()), self._measures)
+        workers = replace(context.workers, num_workers=self.layout.reading_workers(context))
+        readers = Readers(self._reading, server, workers, seed_key=(context.seed, context.rank, place.epoch or 0))
+        shares = [1.0] if mixer is None else mixer.shares
+        share = self.layout.share(readers, context, place, shares, has_own_seed=has_own_seed)
+        if planner.options.step_tokens is not None or (context.kept is not None and not planner.has_ready_batches):
+            share = self.layout.for_set_steps(share, context, place)
+        return Buffers(share, readers, planner, mixer)
+
+    def _own_part(self, context: ReadContext) -> slice:
+        """Of a list of shards that the ranks count together."""
+        return slice(None) if self.layout.is_common(context) else slice(context.rank, None, context.replicas)
+
+    def _read_as_at(self, place: Place) -> None:
+        if self.layout.read_as_at(place):
+            self.close()  # the workers have the streams as they were
+
+    def _note_openings(self, buffers: Buffers) -> None:
+        for name, interleaver in buffers.share.interleavers.items():
+            openings = interleaver.opening_states()
+            if any(state is not None for state in openings):
+                by_epoch = self._openings.setdefault(name, {})
+                by_epoch.pop(interleaver.epoch, None)
+                by_epoch[interleaver.epoch] = openings
+
+    def _sample(self, options: PlanOptions, context: ReadContext) -> tuple[Floats, Ints | None]:
+        """The lengths and groups of the first few steps' examples, as one rank alone would read them."""
+        alone = replace(context, replicas=1, rank=0, seed=0, kept=None, evaluation=True)
+        alone = replace(alone, workers=replace(context.workers, persistent_workers=False))
+        exchange, mixer = Exchange(0, None), self._mixer()
+        if mixer is not None and not self.dataset.sources_without_weight():
+            mixer.update_shares(exchange, slice(None))
+        streams = [stream for stream in self.layout.streams.values() if is_read_once(stream.dataset)]
+        copies = [tee(stream.dataset) for stream in streams]
+        for stream, (sampled, _) in zip(streams, copies, strict=True):
+            stream.dataset = sampled
+        buffers = self._buffers(self._planner(options, context, 1), mixer, alone, exchange, Place({}, {}))
+        try:
+            self._start_between_buffers(buffers, Place({}, {}), {}, [], epoch=0)
+            return buffers.sample(exchange, examples=_SAMPLED_EXAMPLES, steps=_SAMPLED_STEPS)
+        finally:
+            self._note_openings(buffers)
+            buffers.readers.close()
+            for stream, (_, whole) in zip(streams, copies, strict=True):
+                stream.dataset = whole
+
+    def _collated(self, stream_pass: StreamPass, position: Position, context: ReadContext) -> Batches:
+        seed_key = context.seed, context.rank, position.shuffle_epoch
+        packed = self.options is not None and self.options.packed
+        maker = BatchMaker(self.dataset, context.collate_fn, skip=context.skips_bad_examples, packed=packed)
+        asked: deque[tuple[Planned, BatchRequest]] = deque()  # workers are asked ahead, and answer in order
+        good: dict[Any, BatchRequest] = {}  # a batch of one example for each group
+
+        def request_for(planned: Planned, number: int) -> BatchRequest:
+            examples = [pack(each) for each in planned.examples] if context.workers.num_workers else planned.examples
+            epoch = None if context.evaluation else position.epoch
+            return BatchRequest(
+                planned.step.indices, planned.shape, (*seed_key, number), epoch, planned.lengths, examples
+            )
+
+        def requests() -> Iterator[BatchRequest]:
+            for number, planned in enumerate(stream_pass.batches_after(position.progress), position.batches):
+                asked.append((planned._replace(examples=[]), request_for(planned, number)))
+                yield asked[-1][1]
+
+        def spares(planned: Planned) -> Iterator[BatchRequest]:
+            if planned.step.group in good:
+                yield good[planned.step.group]
+            yield from (request_for(spare, 0) for spare in stream_pass.spares(planned))
+            if self.options is None or not self.options.sync_groups:
+                for group, request in good.items():
+                    planned.step.group = group
+                    yield request
+
+        with closing(self._collating.answer(requests(), lambda: maker, context.workers, seed_key)) as answers:
+            for made in answers:
+                planned, request = asked.popleft()
+                if made.batch is None:
+                    made = maker.filler(made, request, spares(planned))
+                elif planned.step.group not in good:
+                    good[planned.step.group] = request.alone(made.indices[0])
+                step = _as_made(planned, made, is_mix=self.layout.is_mix)
+                yield step if made.is_ordered else without_order(step), made.batch
 
 
-def _itself(dataset: Any) -> Any:
-    return dataset
+def _as_made(planned: Planned, made: MadeBatch, *, is_mix: bool) -> StepInfo:
+    """What is known of a batch, without the examples that `collate_fn` failed on or dropped."""
+    step = planned.step
+    if not step.filler:
+        step.skipped = [*step.skipped, *made.skipped]
+    if made.is_spare:
+        step.fillers += not step.filler
+        step.filler = True
+    if step.filler:
+        step.own_length = 0.0
+    elif len(made.indices) < len(step.indices) and planned.lengths is None:
+        step.own_length *= len(made.indices) / len(step.indices)
+    elif len(made.indices) < len(step.indices) and planned.lengths is not None:
+        lengths = dict(zip(step.indices, planned.lengths, strict=True))
+        step.own_length = float(np.sum([lengths[key] for key in made.indices]))
+    step.indices, step.rows = made.indices, planned.shape[0] if planned.shape else len(made.indices)
+    step.sources = [name for name, _ in made.indices] if is_mix else None
+    return step
+
+
+def _place_in(saved: Mapping[str, Any]) -> Place:
+    """Between two epochs the record may be empty, or from another kind of loader."""
+    return read_place(saved) if "stream" in saved or "buffers" in saved else Place({}, {})
+
+
+def _end(stream_pass: StreamPass) -> None:
+    stream_pass.buffers.readers.close()
+    stream_pass.close()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,11 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 from torch.utils.data._utils import worker as torch_worker
 
-LOCATION_FIELDS = frozenset({"__url__", "__local_path__"})  # where webdataset found an example
+from rankwise.sources.contents import describe
+from rankwise.sources.workers import seed_random_streams
+from rankwise.state.randomness import random_state, set_random_state
+
+_EXAMPLES_COMPARED = 8
 
 
 def is_indexed(dataset: Any) -> bool:
@@ -26,6 +31,29 @@ def is_indexed(dataset: Any) -> bool:
     if _comes_from("datasets", dataset):
         return True  # its streams are IterableDatasets
     return isinstance(dataset, (Dataset, Sequence, np.ndarray, torch.Tensor)) or not hasattr(dataset, "__iter__")
+
+
+def is_sequence_like(dataset: Any) -> bool:
+    """Whether the dataset has `__iter__`, `__len__` and `__getitem__`, and is of no kind that says which to use."""
+    has_methods = all(hasattr(type(dataset), name) for name in ("__iter__", "__len__", "__getitem__"))
+    return has_methods and not (is_indexed(dataset) or _is_lazy(dataset))
+
+
+def iterates_by_index(dataset: Any) -> bool:
+    """Whether a dataset that `is_sequence_like` only goes through its indices, as its first examples show."""
+    holds_stream = any(_is_lazy(part) for part in getattr(dataset, "__dict__", {}).values())
+    if not is_sequence_like(dataset) or is_stateful(dataset) or isinstance(dataset, Iterator) or holds_stream:
+        return False
+    users = random_state(torch.device("cpu"))
+    try:
+        seed_random_streams(0, 0, 0)  # so that augmentation draws alike both times
+        iterated = [describe(example)[0] for example in islice(dataset, _EXAMPLES_COMPARED)]
+        seed_random_streams(0, 0, 0)
+        return iterated == [describe(dataset[index])[0] for index in range(min(len(dataset), _EXAMPLES_COMPARED))]
+    except Exception:
+        return False  # its keys are no indices, or it fails as it will when it is iterated
+    finally:
+        set_random_state(users, torch.device("cpu"))
 
 
 def is_stateful(value: Any) -> bool:
@@ -71,6 +99,10 @@ def as_only_worker() -> Iterator[None]:
         yield
     finally:
         torch_worker._worker_info = info
+
+
+def _is_lazy(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or (_comes_from("lhotse", dataset) and not is_indexed(dataset))
 
 
 def _webdataset_stages(dataset: Any) -> Iterator[Any]:
