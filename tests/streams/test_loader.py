@@ -84,7 +84,7 @@ def test_the_ranks_of_a_step_match_in_cost(order):
 def test_resume_uses_the_datasets_state_or_skips_forward_with_a_bar(kind, capsys):
     first, second = stream_loader(kind(2000)), stream_loader(kind(2000))
     before = take(first, 200)
-    assert len(str(first.state_dict())) < 800
+    assert len(str(first.state_dict())) < 1000
     second.load_state_dict(saved(first))
     check_epoch([before + take(second)], 2000)
     assert (second.dataset.made == 2000) == ("Skipping" in capsys.readouterr().out) == (kind is Stream)

@@ -57,14 +57,14 @@ KINDS = {"shards": [as_shards] * 3, "streams": [Numbers] * 3, "both": [as_shards
 @pytest.mark.parametrize("kinds", KINDS)
 def test_shares_are_met_and_no_source_repeats_before_it_is_whole(kinds):
     loader, trained = mix_loader(KINDS[kinds], buffer_size=5000), []
-    for _ in range(3):
+    for size in (3000, 1560, 1560):  # the first epoch lasts until the big source has been read once
         epoch = []
         for batch in loader:
             assert loader.step.sources == [name_of(index) for index in batch["id"]]
             assert loader.step.source_amounts == {name: loader.step.sources.count(name) for name in SIZES}
             assert len(set(batch["id"])) == len(batch["id"])
             epoch.append(batch["id"])
-        assert len(ids_in(epoch)) == sum(SIZES.values())
+        assert len(ids_in(epoch)) == size
         assert shares_in(epoch) == pytest.approx(WEIGHTS, abs=0.005)
         trained += epoch
         check_whole_before_repeats(trained)

@@ -223,7 +223,10 @@ class _OpenedDataset(Opened):
         holders = {"dataset": self._dataset, "iterator": self.iterator}
         if self.iterator is self._dataset:
             del holders["dataset" if self.opening is None else "iterator"]
-        states = {name: holder.state_dict() for name, holder in holders.items() if libraries.is_stateful(holder)}
+        try:
+            states = {name: holder.state_dict() for name, holder in holders.items() if libraries.is_stateful(holder)}
+        except NotImplementedError:  # as from a Lhotse pipeline that cannot save its place
+            return None
         return copy.deepcopy(states) or None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rankwise.planning.arrays import Floats
 from rankwise.planning.cost import both_sides
-from rankwise.progress import Bar, is_rank_zero, print_once
+from rankwise.progress import Bar, Tally, is_rank_zero, print_once
 from rankwise.sources import libraries
 from rankwise.sources.mix import Mix
 from rankwise.sources.shards import Shards
@@ -235,12 +235,12 @@ class Mixer:
         def count() -> tuple[float, float]:
             source, examples, length = self._mix.sources[name], 0, 0.0
             own = source.shards[own_part]
-            with Bar(f"Counting {name}", len(own), step_name="shards", shown=is_rank_zero(), minor=True) as bar:
-                for shard in own:
+            with Bar(Tally(f"Counting {name}", len(own), name="shards"), shown=is_rank_zero()) as bar:
+                for number, shard in enumerate(own, 1):
                     for example in source.read(shard):
                         examples += 1
                         length += float(np.sum(self._length(example))) if self.by_length else 0
-                    bar.update()
+                    bar.advance(number)
             return examples, length
 
         if name not in self.counted:

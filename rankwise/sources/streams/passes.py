@@ -1,4 +1,4 @@
-"""One pass over a stream: hands out each buffer's batches row by row, and brings examples to the rank that needs them."""
+"""One pass over a stream: hands out each buffer row by row, and brings examples to the rank that needs them."""
 
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterator, Mapping

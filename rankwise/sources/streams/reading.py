@@ -17,7 +17,7 @@ from torch.utils.data import get_worker_info
 from rankwise.planning import as_lengths
 from rankwise.planning.arrays import Floats
 from rankwise.planning.groups import plain_label
-from rankwise.progress import Bar, is_rank_zero
+from rankwise.progress import Bar, Tally, is_rank_zero
 from rankwise.sources.contents import Describer
 from rankwise.sources.streams.datasets import Opened, Shard, Stream
 from rankwise.sources.streams.exchange import NotRepeatedError, StreamError
@@ -236,12 +236,12 @@ class _ShardReader:
         shown = self._shows_bar and distance >= _SKIP_WORTH_A_BAR
         last: list[Any] = []
         if distance:
-            with Bar("Skipping to the saved position", distance, step_name="examples", shown=shown) as bar:
+            with Bar(Tally("Skipping to the saved position", distance, name="examples"), shown=shown) as bar:
                 self._position = opened.position
                 while self._position < cursor.read:
                     stop = min(self._block_end(), cursor.read)
-                    bar.update(steps=stop - self._position)
                     last = self._skip_to(stop, opened)
+                    bar.advance(stop - opened.position)
         if cursor.last and last and self._measured(last[0])[2] not in (cursor.last, 0):
             raise self._not_repeated()
         return opened
