@@ -1,6 +1,7 @@
-"""A mix of three corpora beside Lhotse's `mux`, and the time that planning one takes."""
+"""A mix of three corpora beside Lhotse's `mux`, and the time and memory that planning one takes."""
 
 import time
+import tracemalloc
 from itertools import islice
 
 import numpy as np
@@ -84,22 +85,43 @@ def waste(sets: list[LengthSet]) -> None:
             row(name, label, wastes, f"{own[0] / peer[0]:.2f}", f"{synced_waste / peer[0]:.2f}", twice, gaps)
 
 
+def first_batch(dataset: Mix | range, lengths: np.ndarray) -> BucketLoader:
+    loader = BucketLoader(dataset, lengths, max_tokens=16_384, num_replicas=RANKS, rank=0, collate_fn=list)
+    next(iter(loader))
+    return loader
+
+
 def planning() -> None:
     mix = split(long_tailed(1_000_000), **MIXES["50 / 30 / 20"])
-    columns = "Data", "To the first batch", "To the next epoch's first batch"
-    heading(f"Planning a million examples for {RANKS} ranks, in CPU seconds", *columns)
-    for name, dataset in {"plain": range(len(mix)), "mix": mix}.items():
+
+    def seconds(dataset: Mix | range) -> tuple[float, float]:
         started = time.process_time()
-        loader = BucketLoader(dataset, mix.lengths, max_tokens=16_384, num_replicas=RANKS, rank=0, collate_fn=list)
-        seconds = []
-        for epoch in range(2):
-            loader.set_epoch(epoch)
-            next(iter(loader))
-            seconds.append(f"{time.process_time() - started:.2f}")
-            started = time.process_time()
-        row(name, *seconds)
+        loader = first_batch(dataset, mix.lengths)
+        between = time.process_time()
+        loader.set_epoch(1)
+        next(iter(loader))
+        return between - started, time.process_time() - between
+
+    plain, mixed = (np.min([seconds(dataset) for _ in range(3)], axis=0) for dataset in (range(len(mix)), mix))
+    heading(f"Planning a million examples for {RANKS} ranks, in CPU seconds", "Until", "Plain", "Mix", "Over plain")
+    for name, alone, own in zip(("the first batch", "the next epoch's first batch"), plain, mixed, strict=True):
+        row(name, f"{alone:.2f}", f"{own:.2f}", f"{own / alone:.1f}x")
+
+
+def memory(examples: int = 20_000_000) -> None:
+    """The peak of what the loader allocates until its first batch. The mix and its lengths exist before."""
+    mix = split(long_tailed(examples), **MIXES["50 / 30 / 20"])
+    tracemalloc.start()
+    try:
+        first_batch(mix, mix.lengths)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    heading("Memory for planning a mix", "Examples", "Peak, bytes an example")
+    row(f"{examples:,}", f"{peak / examples:.0f}")
 
 
 def run(sets: list[LengthSet]) -> None:
     waste([data for data in sets if data.lengths.ndim == 1])
     planning()
+    memory()

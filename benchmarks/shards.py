@@ -1,4 +1,4 @@
-"""Shards beside Lhotse: speed on tar shards of audio, the time to resume, and the time to save on many ranks."""
+"""Shards: speed on tar shards of audio and on Parquet, the time to resume, and the time to save on many ranks."""
 
 import itertools
 import tempfile
@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from benchmarks import peers
 from benchmarks.length_sets import long_tailed
 from benchmarks.tables import heading, row
-from rankwise import Shards, StreamBucketLoader
-from rankwise.sources.streams.cursors import Cursor, Span
-from rankwise.sources.streams.rounds import Dealing, Round, RoundSchedule
-from rankwise.sources.streams.saved import Place, StreamProgress
-from rankwise.sources.streams.supply import SupplyState
+from rankwise import PadCollator, Shards, StreamBucketLoader
+from rankwise.planning import EpochPlan
+from rankwise.sources.streams.batching import BufferRows
+from rankwise.sources.streams.checkpoint import Cursor, Place, Span, StreamProgress, StreamState
+from rankwise.sources.streams.items import Items
 from rankwise.state.position import Position
 
 RATE, SECONDS_A_BATCH, WORKERS = 16_000, 200, 2
@@ -76,6 +76,52 @@ def audio_speed(examples: int) -> None:
             row(name, f"{rate:,.0f}", f"{rate / rates['Lhotse']:.2f}x")
 
 
+def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet
+
+    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024):
+        yield from batch.to_pylist()
+
+
+class ParquetRows(IterableDataset):
+    """The same files for a stock DataLoader, split among its workers."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        worker = get_worker_info()
+        own = self.paths if worker is None else self.paths[worker.id :: worker.num_workers]
+        return itertools.chain.from_iterable(map(read_parquet, own))
+
+
+def parquet_speed(examples: int) -> None:
+    """Both loaders read with one function and pad with one collator, and their batches are as many."""
+    import pyarrow
+    import pyarrow.parquet
+
+    rng, lengths, batch_size = np.random.default_rng(0), long_tailed(examples), 32
+    heading("Tokenized Parquet to padded batches", "Workers", "Stock, examples a second", "rankwise", "Over stock")
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder) / f"{number}.parquet" for number in range(16)]
+        for path, own in zip(paths, np.array_split(lengths.astype(int), len(paths)), strict=True):
+            tokens = [rng.integers(50_000, size=length, dtype=np.int32) for length in own]
+            pyarrow.parquet.write_table(pyarrow.table({"input_ids": tokens}), path)
+        for workers in (0, WORKERS):
+            options = {"batch_size": batch_size, "collate_fn": PadCollator(), "num_workers": workers}
+            stock = DataLoader(ParquetRows(paths), **options)
+            ours = StreamBucketLoader(Shards(paths, read_parquet), length=lambda row: len(row["input_ids"]), **options)
+            theirs, own = (
+                examples / min(seconds_for(partial(drain, each)) for _ in range(2)) for each in (stock, ours)
+            )
+            row(workers, f"{theirs:,.0f}", f"{own:,.0f}", f"{own / theirs:.2f}x")
+
+
+def drain(loader: DataLoader) -> None:
+    for _ in loader:
+        pass
+
+
 def seconds_for(work: Callable[[], Any]) -> float:
     started = time.perf_counter()
     work()
@@ -116,23 +162,25 @@ def resume_time(position: int) -> None:
 
 
 def save_time(ranks: int, buffer: int = 10_000, rows: int = 400, open_shards: int = 12) -> None:
-    """The round is made up, as one rank would hold it after the exchange: all ranks' lanes, and each example's row."""
+    """The buffer is made up, as one rank would hold it after the exchange: all ranks' shards, and their plan."""
     rng, items = np.random.default_rng(0), ranks * buffer
-    round = Round(np.ones(items), np.ones(items, dtype=np.int32), np.arange(ranks + 1) * buffer, key=0, is_last=False)
-    dealing = Dealing(rng.integers(rows, size=items), np.repeat(np.arange(ranks), buffer), rows, own=[])
-    schedule = RoundSchedule(round, dealing, None, replicas=ranks, accumulation=1, padded=True)
+    members, table = rng.permutation(items), np.arange(rows * ranks).reshape(rows, ranks)
+    bounds = np.linspace(0, items, table.size + 1).astype(np.int64)
+    plan = EpochPlan(members, members, bounds, 0, None, table, np.arange(rows), seed=0, epoch=0)
+    buffered = Items(np.ones(items), np.ones(items, dtype=np.int32))
+    schedule = BufferRows(plan, buffered, accumulation=1, packed=False, skipped=None)
     spans = [
         [
-            Span(Cursor(read=777, last=2**61, shard=rank * open_shards + lane), buffer // open_shards, 2**61)
-            for lane in range(open_shards)
+            Span(Cursor(rank * open_shards + shard, epoch=0, read=777, last=2**61), buffer // open_shards, 2**61)
+            for shard in range(open_shards)
         ]
         for rank in range(ranks)
     ]
-    state = SupplyState(0, spans, rng.random(100_000) < 0.5)
+    state = StreamState(0, spans, rng.random(100_000) < 0.5)
     loader = StreamBucketLoader(Shards(range(100_000), range), length=int, max_tokens=1, num_replicas=ranks, rank=0)
 
     def save_once() -> float:
-        place = Place({"": state}, {"": None}, round=0)  # a new one has nothing cached
+        place = Place({"": state}, {"": None}, number=0)  # a new one has nothing cached
         loader.move_to(Position(0, rows // 2, StreamProgress(place, schedule, rows // 2)))
         return seconds_for(loader.state_dict)
 
@@ -142,5 +190,6 @@ def save_time(ranks: int, buffer: int = 10_000, rows: int = 400, open_shards: in
 
 def run(scale: float = 1) -> None:
     audio_speed(int(2400 * scale))
+    parquet_speed(int(40_000 * scale))
     resume_time(int(1_000_000 * scale))
     save_time(512)
