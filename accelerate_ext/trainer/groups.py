@@ -1,11 +1,13 @@
 """Which of a trainer's examples must not share a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from accelerate_ext.trainer import embeddings
 from accelerate_ext.trainer.lengths import MeasuredDataset
-from accelerate_ext.trainer.measuring import column_values
+from accelerate_ext.trainer.measuring import CollatedLength, column_values, media_in
 from rankwise.planning.groups import as_groups
 from rankwise.sources.mix import Mix
 from rankwise.takeover.randomness import fixed_randomness
@@ -22,6 +24,30 @@ def group_options(
     groups = kinds[0] if len(kinds) == 1 else list(zip(*(as_groups(kind).numbers for kind in kinds), strict=True))
     # A rank without images skips the vision tower, whose collectives the other ranks would wait for.
     return {"groups": groups, "sync_groups": options.get("sync_groups", data.modalities is not None)}
+
+
+def stream_group_options(options: Mapping[str, Any], length: CollatedLength | None) -> dict[str, Any]:
+    """The same for a stream. `length` collates an example, and is given if the model takes images or sounds."""
+    users = options.get("groups")
+    if isinstance(users, str) and users != "sources":
+        users = itemgetter(users)
+    if length is None:
+        return {"groups": users}
+    # A stream cannot be searched for examples that lack a modality, so each is looked at as it is read.
+    groups = users if users == "sources" else _StreamGroup(users, length)
+    return {"groups": groups, "sync_groups": options.get("sync_groups", True)}
+
+
+@dataclass(frozen=True)
+class _StreamGroup:
+    """An example's kinds of media, with the user's label for it if there is one."""
+
+    users: Any
+    length: CollatedLength
+
+    def __call__(self, example: Any) -> Hashable:
+        media = "+".join(sorted(media_in(self.length.collate(example))))
+        return media if self.users is None else (self.users(example), media)
 
 
 def can_skip_modules(trainer: Any) -> bool:

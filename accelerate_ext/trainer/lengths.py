@@ -99,6 +99,11 @@ class DatasetLengths:
         names = inspect.signature(bare_model(self._trainer).forward).parameters
         return "input_ids" in names and any(word in name for name in names for word in _MEDIA_ARGUMENTS)
 
+    @property
+    def are_measured(self) -> bool:
+        """Whether the lengths are those of collated examples, and so hold all that the collator adds."""
+        return self._given is None
+
     def can_measure_streams(self) -> bool:
         """Whether a stream's examples can be measured in the unit of the budget."""
         return not self._is_array
@@ -112,7 +117,12 @@ class DatasetLengths:
             )
         if isinstance(self._given, str):
             return ColumnLength(self._given)
-        return self._given if callable(self._given) else self._collated_length(collator)
+        return self._given if callable(self._given) else self.collated_length(collator)
+
+    def collated_length(self, collator: TrainerCollator) -> CollatedLength:
+        """The function that measures an example as this collator makes it."""
+        config = getattr(bare_model(self._trainer), "config", None)
+        return CollatedLength(collator, has_decoder=bool(getattr(config, "is_encoder_decoder", False)))
 
     def _remembered(self, key: Any, dataset: Any, find: Callable[[], MeasuredDataset]) -> MeasuredDataset:
         known, version = self._known.get(key), (id(dataset), len(dataset), id(self._trainer.data_collator))
@@ -138,15 +148,11 @@ class DatasetLengths:
             return internals.without_unused_columns(self._trainer, dataset)
         return dataset
 
-    def _collated_length(self, collator: TrainerCollator) -> CollatedLength:
-        config = getattr(bare_model(self._trainer), "config", None)
-        return CollatedLength(collator, has_decoder=bool(getattr(config, "is_encoder_decoder", False)))
-
     def _still_match(self, given: Floats, dataset: Any, collator: TrainerCollator) -> bool:
         if len(given) != len(dataset):
             return False
         sample = _sample(len(given))
-        return np.array_equal(given[sample], measuring.apply_to_rows(dataset, self._collated_length(collator), sample))
+        return np.array_equal(given[sample], measuring.apply_to_rows(dataset, self.collated_length(collator), sample))
 
     def _measured(
         self, dataset: Any, collator: TrainerCollator, given: Floats | None, cut: Cut | None
@@ -154,7 +160,7 @@ class DatasetLengths:
         dataset = self._readable(dataset)
         if cut is not None:
             dataset, given = self._in_pieces(dataset, cut), None
-        length = self._collated_length(collator)
+        length = self.collated_length(collator)
         readable = self._to_measure(dataset)
         lengths, kinds = measuring.measure(readable, length) if given is None else (given, None)
         with fixed_randomness():

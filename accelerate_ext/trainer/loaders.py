@@ -13,7 +13,7 @@ from accelerate_ext.prepare import dataloader_ranks
 from accelerate_ext.trainer import embeddings
 from accelerate_ext.trainer.checkpoints import Choices
 from accelerate_ext.trainer.collators import TrainerCollator, collator_for
-from accelerate_ext.trainer.groups import group_options
+from accelerate_ext.trainer.groups import group_options, stream_group_options
 from accelerate_ext.trainer.lengths import DatasetLengths, MeasuredDataset
 from accelerate_ext.trainer.losses import bare_model, has_class_labels
 from accelerate_ext.trainer.measuring import Collator, Lengths, UnknownInputError
@@ -143,6 +143,10 @@ class Loaders:
         keeps_steps = options.get("step_tokens") is None and not (saved is not None and saved.is_sized_by_budget)
         if keeps_steps:
             options["batch_size"] = stock.batch_size
+        self.has_modalities = self._lengths.model_takes_media()
+        knows_memory = self._lengths.are_measured and not self.has_modalities
+        if keeps_steps and not knows_memory and options.get("max_tokens") is None:
+            options.setdefault("max_batch_size", stock.batch_size)  # with no more rows than before, any batch fits
         loader = self._stream_loader(trainer.train_dataset, options)
         return Takeover(loader, stock if keeps_steps else None, notes=notes)
 
@@ -248,6 +252,8 @@ class Loaders:
         sources = dataset.sources.values() if isinstance(dataset, Mix) else [dataset]
         if not all(isinstance(source, Shards) for source in sources):
             options.setdefault("sharded", False)  # as the Trainer takes a stream to be the whole data on every rank
+        takes_media = self._lengths.model_takes_media()
+        options |= stream_group_options(options, self._lengths.collated_length(collator) if takes_media else None)
         return StreamBucketLoader(dataset, length=self._lengths.of_stream(collator), **options)
 
     def _ranks(self) -> tuple[int, int]:

@@ -49,6 +49,7 @@ class TrainingRun:
         self._schedules = Schedules()
         self._pass: Generator[Any, None, None] | None = None
         self._is_pass_due = False
+        self._before_pass: Callable[[], None] | None = None  # follows a sampler's weights
         self._handed_out: deque[StepInfo] = deque()
         self._window: list[StepInfo] = []  # the batches of the optimizer step in progress
         self._waiting: deque[StepInfo] = deque()  # those of them that are not yet in hand
@@ -126,6 +127,8 @@ class TrainingRun:
 
     def begin_epoch(self, epoch: int) -> None:
         """Call before the Trainer starts a pass."""
+        if self._before_pass is not None:
+            self._before_pass()
         self.loader.set_epoch(epoch)
         self._is_pass_due = True
 
@@ -223,7 +226,7 @@ class TrainingRun:
 
     def _new_loader(self, position: dict[str, Any] | None, lowered_budget: Any = None) -> Loader[Any]:
         takeover = self.trainer.bucket_loaders.for_training(self.checkpoint.choices, lowered_budget)
-        loader = takeover.loader
+        loader, self._before_pass = takeover.loader, takeover.before_pass
         loader.loop = self
         loader.is_trained_on = loader.loop_accumulates = True
         loader.sizing.set_accumulation(self.users_accumulation)

@@ -92,6 +92,19 @@ def _under_trl():
     assert all_examples(gather_object([train(trainer)])) == list(range(30))
 
 
+class Rows(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(recipe()[2])
+
+
+def _from_a_stream(model):
+    has_image = []
+    model.register_forward_pre_hook(lambda _, __, batch: has_image.append("pixel_values" in batch), with_kwargs=True)
+    BucketTrainer(model, arguments(**SETTINGS, max_steps=6), recipe()[1], Rows()).train()
+    assert set(has_image) == {True, False}
+    assert gather_object([has_image]) == [has_image] * 2
+
+
 def _on_two_ranks(folder):
     from transformers import DistributedConfig
 
@@ -108,6 +121,8 @@ def _on_two_ranks(folder):
         return model
 
     assert run_and_check(sharded()) == stock_steps
+    _from_a_stream(recipe()[0])
+    _from_a_stream(sharded())
     run_and_check(with_adapters(sharded()), reference=with_adapters(recipe()[0]))
 
 

@@ -207,6 +207,22 @@ def test_a_subclasss_sampler_is_kept_or_refused():
     on_ranks(_own_samplers, 1)
 
 
+def _reweighted():
+    sampler = WeightedRandomSampler([1.0] * 6 + [0.0] * 6, 6)
+
+    class Swap(TrainerCallback):
+        def on_epoch_end(self, *_, **__):
+            sampler.weights = sampler.weights.flip(0)
+
+    kind = bucketed(type("Own", (Trainer,), {"_get_train_sampler": lambda self, dataset=None: sampler}))
+    trainer = trainer_for(llama(), texts(12), arguments(num_train_epochs=2), kind, max_tokens=None, callbacks=[Swap()])
+    assert all_examples([train(trainer)]) == list(range(12))
+
+
+def test_a_samplers_weights_may_change_between_epochs():
+    on_ranks(_reweighted, 1)
+
+
 def _grouped_by_a_column():
     rows = [{**row, "language": index % 3} for index, row in enumerate(texts(30))]
     steps = train(trainer_for(llama(), rows, max_tokens=None, bucketing={"groups": "language"}))["steps"]

@@ -11,7 +11,10 @@ SOUND = {
     "Llama": llama,
     "Llama, eager": lambda: llama(attn_implementation="eager"),
     "GPT-2": lambda: make("GPT2LMHeadModel", vocab_size=VOCABULARY, n_embd=16, n_layer=1, n_head=2),
-    "Mixtral": lambda: make("MixtralForCausalLM", **SMALL, num_key_value_heads=2, num_local_experts=4),
+    # The default kernel for the experts does not run on a CPU under torch 2.8.
+    "Mixtral": lambda: make(
+        "MixtralForCausalLM", **SMALL, num_key_value_heads=2, num_local_experts=4, experts_implementation="eager"
+    ),
 }
 LEAKING = {
     "Bloom": lambda: make("BloomForCausalLM", vocab_size=VOCABULARY, hidden_size=16, n_layer=1, n_head=2),

@@ -4,8 +4,9 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from transformers import Trainer
 
-from accelerate_ext import Mix, Shards
+from accelerate_ext import BucketTrainer, Mix, PadCollator, Shards
 from tests.toy import relative_error
 from tests.trainers.harness import arguments, classes, classifier, on_ranks, train, trainer_for
 
@@ -85,6 +86,27 @@ def test_streams_are_trained_once_an_epoch_and_resume(tmp_path):
         if name in moved[0]:
             before = [record for record in seen if record[0] < 3]
             assert first_epoch(before + records(moved, name)) == list(range(EXAMPLES)), name
+
+
+def _one_line():
+    def batches(kind, **options):
+        table = datasets.Dataset.from_list([{**row, "parity": index % 2} for index, row in enumerate(rows())])
+        args = arguments(max_steps=10, gradient_accumulation_steps=2)
+        trainer = kind(classifier(), args, PadCollator(), table.to_iterable_dataset(), **options)
+        seen = []
+        trainer.model.register_forward_pre_hook(lambda _, __, batch: seen.append(batch["input_ids"]), with_kwargs=True)
+        trainer.train()
+        assert sorted(index for ids in seen for index in ids[:, 0].tolist()) == list(range(EXAMPLES))
+        return seen
+
+    stock, ours = batches(Trainer), batches(BucketTrainer)
+    assert len(ours) == len(stock)
+    assert sum(ids.numel() for ids in ours) < 0.9 * sum(ids.numel() for ids in stock)
+    assert all(len((ids[:, 0] % 2).unique()) == 1 for ids in batches(BucketTrainer, bucketing={"groups": "parity"}))
+
+
+def test_the_one_line_keeps_a_streams_steps():
+    on_ranks(_one_line, 1)
 
 
 def _predict():
