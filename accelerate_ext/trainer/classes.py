@@ -59,7 +59,7 @@ class BucketedTrainer(internals.PrivateOverrides):
     ) -> None:
         given = (*args, *kwargs.values())
         sizes = {"max_tokens": max_tokens, "step_tokens": step_tokens, "lengths": lengths}
-        keywords = {name: value for name, value in sizes.items() if value is not None}
+        keywords: dict[str, Any] = {name: value for name, value in sizes.items() if value is not None}
         if count != "auto":
             keywords["count"] = count
         options = join_options(keywords, bucketing, *(one for one in given if isinstance(one, BucketingArguments)))

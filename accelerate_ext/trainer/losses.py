@@ -6,7 +6,7 @@ is applied in `accelerator.backward`, which no `compute_loss` can go around.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -172,7 +172,7 @@ class TrainerLoss:
         self._trainer.current_gradient_accumulation_steps = 1  # so that the loss stays this batch's own mean
         with (
             overridden(self._trainer.args, "gradient_accumulation_steps", 1),  # by which a user's own step may divide
-            trl_trainers.token_means(self._trainer) if self._has_token_part else nullcontext([]) as token_means,
+            self._token_means() as token_means,
         ):
             in_hand = self._in_hand = _InHand(step, counts, divided_by, token_means)
             try:
@@ -184,6 +184,9 @@ class TrainerLoss:
                 "This trainer's training_step did not call self.accelerator.backward, so its loss was not weighted, "
                 "which would favor long examples. Call that in place of loss.backward(), or override compute_loss."
             )
+
+    def _token_means(self) -> AbstractContextManager[list[torch.Tensor]]:
+        return trl_trainers.token_means(self._trainer) if self._has_token_part else nullcontext([])
 
     def backward(self, stock_backward: Callable[..., None], loss: torch.Tensor, **options: Any) -> None:
         """Takes the place of `accelerator.backward`."""
