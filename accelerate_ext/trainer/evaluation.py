@@ -13,8 +13,9 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 from accelerate_ext.trainer import internals
 from accelerate_ext.trainer.batch_checks import check_model_if_packed
 from accelerate_ext.trainer.figures import LossSum
-from accelerate_ext.trainer.losses import bare_model
+from accelerate_ext.trainer.losses import bare_model, text_config
 from accelerate_ext.trainer.overriding import overridden, uneven_batch
+from accelerate_ext.trainer.steps import needs_full_batches
 from accelerate_ext.trainer.trl_figures import TrlFigures
 from accelerate_ext.trainer.trl_trainers import is_from_trl
 from rankwise.distributed.collectives import gather_objects
@@ -46,7 +47,14 @@ def knows_its_figures(trainer: Any) -> bool:
     has_stock_loss = model_class.__module__.startswith("transformers.") and trainer.compute_loss_func is None
     count = trainer.bucket_count.given
     has_known_loss = has_stock_loss if count == "auto" else count is not None and not isinstance(count, Mapping)
-    return has_known_steps and has_known_loss and not shows_batches and not internals.has_own_eval_sampler(trainer)
+    needs_own_batches = shows_batches or _loss_goes_by_batch(trainer) or internals.has_own_eval_sampler(trainer)
+    return has_known_steps and has_known_loss and not needs_own_batches
+
+
+def _loss_goes_by_batch(trainer: Any) -> bool:
+    """Whether the loss depends on which examples share a batch, as a contrastive one or the balance of experts does."""
+    gives_routes = getattr(text_config(trainer), "output_router_logits", False)
+    return gives_routes or getattr(trainer, "aux_loss_enabled", False) or needs_full_batches(trainer)
 
 
 def _is_known(trainer_class: type) -> bool:

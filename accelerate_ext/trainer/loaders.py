@@ -15,7 +15,7 @@ from accelerate_ext.trainer.checkpoints import Choices
 from accelerate_ext.trainer.collators import TrainerCollator, collator_for
 from accelerate_ext.trainer.groups import group_options, stream_group_options
 from accelerate_ext.trainer.lengths import DatasetLengths, MeasuredDataset
-from accelerate_ext.trainer.losses import bare_model, has_class_labels
+from accelerate_ext.trainer.losses import has_class_labels, text_config
 from accelerate_ext.trainer.measuring import Collator, Lengths, UnknownInputError
 from accelerate_ext.trainer.steps import needs_full_batches, stock_epoch, stock_sampling
 from rankwise.loading.bucket_loader import BucketLoader
@@ -221,7 +221,7 @@ class Loaders:
         """What to keep of a long document, and the length of the longest piece."""
         if self._keep is None:
             return None
-        context = getattr(self._text_config(), "max_position_embeddings", None)
+        context = getattr(text_config(self._trainer), "max_position_embeddings", None)
         limits = [np.min(limit) for limit in (self._options.get("max_tokens"), context) if limit is not None]
         if not limits:
             raise ValueError(
@@ -234,13 +234,9 @@ class Loaders:
             limits.append(quadratic / 2 * (np.sqrt(1 + 4 * np.min(budget) / quadratic) - 1))
         return self._keep, int(min(limits))
 
-    def _text_config(self) -> Any:
-        config: Any = getattr(bare_model(self._trainer), "config", None)
-        return config.get_text_config() if hasattr(config, "get_text_config") else None
-
     def _quadratic_length(self, data: MeasuredDataset) -> float | None:
         """The length at which attention costs as much as the rest of the model, if its configuration tells."""
-        config = self._text_config()
+        config = text_config(self._trainer)
         width = getattr(config, "hidden_size", None)
         if not (data.sequences_per_example and isinstance(width, int) and hasattr(config, "num_attention_heads")):
             return None

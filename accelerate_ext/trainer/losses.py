@@ -29,6 +29,12 @@ def bare_model(trainer: Any) -> Any:
     return unwrap_peft_model(trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False))
 
 
+def text_config(trainer: Any) -> Any:
+    """The configuration of the model, or of its language model if it has other parts. None if there is none."""
+    config: Any = getattr(bare_model(trainer), "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else None
+
+
 class TrainerCount:
     """Says what a trainer's loss is a mean over."""
 
@@ -64,6 +70,10 @@ class TrainerCount:
             terms = read(counter.prepare(batch, step)())
         # It is filled in on the device, as a copy would make the host wait. With 1, a sum of no terms is 0, not NaN.
         return torch.full((), terms or 1.0, device=self._trainer.args.device)
+
+    def predicted_labels(self, batch: Any) -> float:
+        """How many of a batch's labels the model predicts."""
+        return read(self._counter_of("labels").prepare(batch, None)())
 
     def as_mean(self, loss: torch.Tensor, step: StepInfo) -> torch.Tensor:
         """The loss as a mean over what is counted. Many speech models sum theirs by default."""

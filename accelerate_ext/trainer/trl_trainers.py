@@ -10,9 +10,9 @@ import torch
 from accelerate_ext.trainer.overriding import overridden
 from rankwise.extras import require_names
 from rankwise.loading.fields import IGNORED_LABEL
-from rankwise.training.counts import Count
+from rankwise.training.counts import Count, Number
 
-BatchCount = Callable[[Any], torch.Tensor]
+BatchCount = Callable[[Any], Number]
 
 _KNOWN = ("SFTTrainer", "DPOTrainer", "RewardTrainer", "ORPOTrainer", "CPOTrainer")
 _MAKERS_OF_LOSSES = {"compute_loss", "_compute_loss", "get_batch_loss_metrics"}
@@ -38,6 +38,7 @@ def loss_count(trainer: Any) -> Count:
         ValueError: If the loss has such a part, but that cannot be told apart from the rest.
     """
     name = trl_name(trainer)
+    tokens: BatchCount
     if name == "DPOTrainer" and "sft" in _dpo_losses(trainer):
         tokens = _chosen_answer_tokens
     elif name == "ORPOTrainer" or (name == "CPOTrainer" and trainer.cpo_alpha != 0):
@@ -101,11 +102,10 @@ def _dpo_losses(trainer: Any) -> list[str]:
 
 def figure_counts(trainer: Any) -> dict[str, BatchCount]:
     """The counts of the figures that are means over tokens. TRL's other figures are means over examples."""
-    return _FIGURE_COUNTS.get(trl_name(trainer), {})
-
-
-def _predicted_labels(batch: Any) -> torch.Tensor:
-    return (batch["labels"][:, 1:] != IGNORED_LABEL).sum()
+    name = trl_name(trainer)
+    if name == "SFTTrainer":
+        return dict.fromkeys(("entropy", "mean_token_accuracy"), trainer.bucket_count.predicted_labels)
+    return _FIGURE_COUNTS.get(name, {})
 
 
 def _answer_tokens(batch: Any) -> torch.Tensor:
@@ -134,7 +134,6 @@ def _chosen_tokens(batch: Any) -> torch.Tensor:
 
 
 _FIGURE_COUNTS: dict[str | None, dict[str, BatchCount]] = {
-    "SFTTrainer": {"entropy": _predicted_labels, "mean_token_accuracy": _predicted_labels},
     "DPOTrainer": {
         "entropy": _answer_tokens,
         "mean_token_accuracy": _chosen_answer_tokens,

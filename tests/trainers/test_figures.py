@@ -24,6 +24,7 @@ from tests.trainers.harness import (
     trainer_for,
 )
 from tests.trainers.test_libraries import tokenizer
+from tests.trainers.test_packing import EXPERTS
 
 SIZES = [3] * 19 + [24, 26, 28, 30, 32, 34]
 # These are of one batch, or of the clock. ORPO and CPO also average their logits over the padding.
@@ -150,9 +151,26 @@ def _learned_prompts():
         assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(sum(sums).item() / sum(counts), rel=1e-5)
 
 
+def _learned_prompt_under_trl():
+    from peft import PromptTuningConfig, get_peft_model
+    from trl import SFTConfig, SFTTrainer
+
+    data = datasets.Dataset.from_dict({"input_ids": [[5] * size for size in SIZES]})
+    model = get_peft_model(knows_short_answers(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+
+    def figures(kind, **options):
+        args = arguments(kind=SFTConfig, per_device_eval_batch_size=len(SIZES), gradient_checkpointing=False)
+        trainer = kind(model, args, train_dataset=data, eval_dataset=data, processing_class=tokenizer(), **options)
+        found = trainer.evaluate()
+        return [found["eval_entropy"], found["eval_mean_token_accuracy"]]
+
+    assert figures(bucketed(SFTTrainer), max_tokens=64) == pytest.approx(figures(SFTTrainer), rel=1e-5)
+
+
 @pytest.mark.slow
 def test_a_learned_prompt_predicts_each_rows_first_label():
     on_ranks(_learned_prompts, 1)
+    on_ranks(_learned_prompt_under_trl, 1)
 
 
 class OwnFigure(Trainer):
@@ -170,6 +188,11 @@ def _unknown_figures():
         return trainer.evaluate(rows)["eval_loss"], np.mean(trainer.shares)
 
     assert own_figure(bucketed(OwnFigure), max_tokens=64) == pytest.approx(own_figure(OwnFigure))
+
+    experts = make("MixtralForCausalLM", **SMALL, **EXPERTS, output_router_logits=True, router_aux_loss_coef=1.0)
+    plain = Trainer(experts, arguments(prediction_loss_only=True), PadCollator())
+    ours = trainer_for(experts, None, plain.args, data_collator=plain.data_collator)
+    assert ours.evaluate(texts(20))["eval_loss"] == plain.evaluate(texts(20))["eval_loss"]
 
     two_labels = [{**row, "next_sentence_label": len(row["labels"]) % 2} for row in texts(9)]
     model = make("BertForPreTraining", **SMALL | {"vocab_size": VOCABULARY})

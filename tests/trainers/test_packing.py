@@ -7,14 +7,13 @@ from transformers import DataCollatorWithFlattening
 from accelerate_ext import BucketLoader, PackCollator, PadCollator, check_packing
 from tests.trainers.harness import SMALL, VOCABULARY, llama, make, on_ranks, texts, train, trainer_for
 
+# The default kernel for the experts does not run on a CPU under torch 2.8.
+EXPERTS = {"num_key_value_heads": 2, "num_local_experts": 4, "experts_implementation": "eager"}
 SOUND = {
     "Llama": llama,
     "Llama, eager": lambda: llama(attn_implementation="eager"),
     "GPT-2": lambda: make("GPT2LMHeadModel", vocab_size=VOCABULARY, n_embd=16, n_layer=1, n_head=2),
-    # The default kernel for the experts does not run on a CPU under torch 2.8.
-    "Mixtral": lambda: make(
-        "MixtralForCausalLM", **SMALL, num_key_value_heads=2, num_local_experts=4, experts_implementation="eager"
-    ),
+    "Mixtral": lambda: make("MixtralForCausalLM", **SMALL, **EXPERTS),
 }
 LEAKING = {
     "Bloom": lambda: make("BloomForCausalLM", vocab_size=VOCABULARY, hidden_size=16, n_layer=1, n_head=2),
