@@ -87,6 +87,18 @@ def test_a_stream(rows, seed):
     assert sizes(streamed(rows(seed), max_tokens=4096, seed=seed, buffer_size=500)).mean() == pytest.approx(1, abs=0.15)
 
 
+def rare_answers(seed, examples):
+    rng = np.random.default_rng(seed)
+    lengths = rng.lognormal(5, 1, examples).clip(4, 1024).astype(int)
+    return rows_of(lengths, np.where(rng.random(examples) < 0.03, lengths, 0))
+
+
+@pytest.mark.parametrize("seed", range(10, 13))
+def test_labels_in_only_a_few_examples(seed):
+    assert sizes(indexed(rare_answers(seed, 1500), batch_size=4, seed=seed)).mean() == pytest.approx(1, abs=0.05)
+    assert sizes_under_a_stock_loader(rare_answers(seed, 16_000))[500:].mean() == pytest.approx(1, abs=0.15)
+
+
 def test_the_divisor_stands_still_while_the_data_does():
     loader = indexed(long_prompts(0), max_tokens=8192)
     token_mean = TokenMeanLoss(loader, count=answers)

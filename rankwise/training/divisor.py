@@ -14,6 +14,7 @@ import numpy as np
 from rankwise.planning.arrays import Floats
 
 _STEPS_KEPT = 128
+_SUMS_KEPT = 32
 _LASTING = 16  # steps; a shorter spell, such as an epoch's costliest steps, is no change in the data
 _STANDARD_ERRORS = 4
 _LEAST_CHANGE = 0.1
@@ -69,6 +70,9 @@ class Divisor:
     spread: float
     steps: int  # how many it was worked out from
     recent: list[list[float]] = field(default_factory=list)  # as `estimate` takes them
+    # Rare labels take more steps to tell their mean, so steps that leave `recent` are added to these sums in turn.
+    earlier: list[list[float]] = field(default_factory=list)
+    earlier_steps: int = 0
 
     @property
     def is_rough(self) -> bool:
@@ -79,10 +83,13 @@ class Divisor:
         """Follows the user's own change of the step's size."""
         self.count *= factor
         self.recent = [[terms * factor, *sizes] for terms, *sizes in self.recent]
+        self.earlier = [[terms * factor, *sizes] for terms, *sizes in self.earlier]
 
     def review(self, steps: list[list[float]]) -> None:
         """Takes the counts of further steps, and moves if the data has changed or they tell its mean better."""
-        self.recent = [*self.recent, *steps][-_STEPS_KEPT:]
+        self.recent = [*self.recent, *steps]
+        while len(self.recent) > _STEPS_KEPT:
+            self._add_to_earlier(self.recent.pop(0))
         if self.recent and not self._follow_change():
             self._refine()
 
@@ -97,6 +104,13 @@ class Divisor:
         if count and self._distance_to(count) > _LEAST_CORRECTION:
             self.count = count
         self.recent = []
+
+    def _add_to_earlier(self, step: list[float]) -> None:
+        place = self.earlier_steps % _SUMS_KEPT
+        if place < len(self.earlier):
+            step = [old + new for old, new in zip(self.earlier[place], step, strict=True)]
+        self.earlier = [*self.earlier[:place], step, *self.earlier[place + 1 :]]
+        self.earlier_steps += 1
 
     def _follow_change(self) -> bool:
         terms, sizes = _terms_and_sizes(self.recent)
@@ -113,17 +127,17 @@ class Divisor:
         if not found.terms or abs(ratio - 1) < max(_LEAST_CHANGE, _STANDARD_ERRORS * noise):
             return False
         self.count, self.error, self.spread, self.steps = *found, len(latest)
-        self.recent = latest
+        self.recent, self.earlier, self.earlier_steps = latest, [], 0
         return True
 
     def _refine(self) -> None:
-        found = estimate(self.recent)
-        error = max(found.error, self.spread / math.sqrt(len(self.recent)))
-        is_better = error < _MORE_PRECISE * self.error or (self.is_rough and len(self.recent) > self.steps)
+        found, steps = estimate(self.earlier + self.recent), self.earlier_steps + len(self.recent)
+        error = max(found.error, self.spread / math.sqrt(steps))
+        is_better = error < _MORE_PRECISE * self.error or (self.is_rough and steps > self.steps)
         if not found.terms or not is_better:
             return
         if self._distance_to(found.terms) > np.clip(1.5 * error, _LEAST_CORRECTION, _LEAST_CHANGE):
-            self.count, self.error, self.spread, self.steps = found.terms, error, found.spread, len(self.recent)
+            self.count, self.error, self.spread, self.steps = found.terms, error, found.error * math.sqrt(steps), steps
 
     def _distance_to(self, count: float) -> float:
         return max(count / self.count, self.count / count) - 1

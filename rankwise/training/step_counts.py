@@ -25,6 +25,7 @@ _LAG = 4  # optimizer steps; no host runs so far ahead of its device
 _REVIEW_EVERY = 8
 _PATIENCE = 50  # the steps that may pass with nothing counted
 _WIDER_SAMPLE = 8
+_PRECISE = 0.05  # the relative error of a sample that need not be widened
 # By what factor a plan's mean step must change for the data to count as other data. A stream's varies by buffer.
 _OTHER_DATA = 1.1
 _OTHER_STREAM = 1.5
@@ -196,15 +197,18 @@ class StepCounts:
         if batch.loader is None or batch.step is None:
             return None
         is_indexed = isinstance(batch.loader.source, IndexedSource)
-        for scale in (1, _WIDER_SAMPLE):
-            sample = count_sample(batch.loader, batch.step, counter, in_hand, scale=scale)
-            if sample is None or sample.rows[:, 2:].any():
-                return sample
-            if sample.is_whole_epoch:
-                raise _nothing_counted(counter, "the whole epoch")
-            if not is_indexed:
-                return None
-        raise _nothing_counted(counter, f"{len(sample.rows)} optimizer steps from all over the epoch")  # type: ignore[union-attr]
+        sample = count_sample(batch.loader, batch.step, counter, in_hand)
+        if sample is not None and is_indexed and not sample.is_whole_epoch:
+            errors = [estimate(_of_part(sample.rows.tolist(), place)).error for place in range(len(counter.parts))]
+            if max(errors) > _PRECISE:
+                sample = count_sample(batch.loader, batch.step, counter, in_hand, scale=_WIDER_SAMPLE)
+        if sample is None or sample.rows[:, 2:].any():
+            return sample
+        if sample.is_whole_epoch:
+            raise _nothing_counted(counter, "the whole epoch")
+        if is_indexed:
+            raise _nothing_counted(counter, f"{len(sample.rows)} optimizer steps from all over the epoch")
+        return None
 
 
 def _sizes(batch: CountedBatch) -> tuple[float, float]:
