@@ -22,6 +22,7 @@ class TokenMeanLoss(Callback):
     Args:
         count: What the loss is a mean of: "examples", "labels" (those of `batch["labels"]` that are not -100), or
             a function from a batch to the number of terms. None leaves a loss alone that is a sum or weighted already.
+            For a loss made by `sum_of_parts`, give a dict with one count for each part.
 
     Example:
         >>> trainer = Trainer(callbacks=[Bucketing(), TokenMeanLoss(count="labels")])
