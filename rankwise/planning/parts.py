@@ -31,7 +31,7 @@ _LEAST_FILL = 0.85
 _FAIR_SIZE = 2
 _FAIR_SIZE_ALONE = 1.25  # where a part is a whole step
 LARGEST_SIZE = 4
-_FAIR_SIZES = {"examples": _FAIR_SIZE, None: 3, "tokens": LARGEST_SIZE}  # by what the loss is known to be a mean over
+_FAIR_SIZES = {"examples": 2.5, None: 3, "tokens": LARGEST_SIZE}  # of `batch_size`, by the unit of the loss
 _NO_LIMIT = 1e200
 
 
@@ -61,7 +61,7 @@ class PartMaker:
         if width * accumulation == 1 and options.loss_unit != "tokens":
             fair = mean_size  # no rank waits, so nothing is gained by unequal steps
         else:
-            fair = _FAIR_SIZES[options.loss_unit] * options.batch_size
+            fair = int(_FAIR_SIZES[options.loss_unit] * options.batch_size)
         multiple = options.buckets.batch_multiple if isinstance(options.buckets, FixedShapes) else 1
         attempts = [replace(stock, max_batch_size=_rounded_up(min(fair, largest), multiple))]
         attempts.append(replace(attempts[0], max_batch_size=max(largest, multiple)))
