@@ -4,10 +4,12 @@ import argparse
 from pathlib import Path
 
 from benchmarks import (
+    auto,
     finetuning,
     groups,
     learning,
     mixing,
+    noise,
     overhead,
     packing,
     planning,
@@ -20,6 +22,8 @@ from benchmarks.length_sets import length_sets
 
 PARTS = (
     "learning",
+    "noise",
+    "auto",
     "waste",
     "packing",
     "groups",
@@ -38,13 +42,13 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--lengths", type=Path, metavar="FOLDER", help=".npy files to use beside the made-up sets")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="where to draw waste against skew")
-    parser.add_argument("--learning-plot", type=Path, metavar="FILE", help="where to draw the held-out losses")
+    parser.add_argument("--learning-plot", type=Path, metavar="FILE", help="where to draw extra data against noise")
     parser.add_argument(
         "--learning-results",
         type=Path,
         default=learning.DEFAULT_RESULTS,
         metavar="FILE",
-        help="where the learning curves are kept between runs (default: %(default)s)",
+        help="where the learning runs are kept (default: %(default)s)",
     )
     parser.add_argument("--huge", action="store_true", help="also plan 100M lengths, which takes 3 GB")
     options = parser.parse_args()
@@ -53,6 +57,8 @@ def main() -> None:
     sets = length_sets(options.lengths)
     runs = {
         "learning": lambda: learning.run(options.learning_results, options.learning_plot),
+        "noise": noise.run,
+        "auto": auto.run,
         "waste": lambda: waste.run(sets, options.plot),
         "packing": lambda: packing.run(sets),
         "groups": lambda: groups.run(sets),
