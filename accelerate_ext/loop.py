@@ -15,6 +15,7 @@ from accelerate_ext.shared import shared
 from rankwise.hooks.optimizers import optimizer_steps, stop_listening
 from rankwise.loading.loader import Loader
 from rankwise.loading.loop import UserLoop
+from rankwise.planning.arrays import divide_up
 from rankwise.progress.throughput import Throughput
 from rankwise.state.position import Position, StepInfo
 from rankwise.training.weights import UNWEIGHTED
@@ -195,19 +196,34 @@ class AcceleratorLoop(UserLoop):
     def _skip_batches(self) -> bool:
         """Serves `skip_first_batches`, and says whether anything is left of the epoch."""
         loader = self.loader
-        # A checkpoint holds no gradients, so the batches of a step that was not taken are trained again.
-        steps, self.batches_to_skip = self.batches_to_skip // self.users_accumulation, 0
-        if not steps:
+        skipped, self.batches_to_skip = self.batches_to_skip, 0
+        if not skipped:
             return True
         if loader.start.batches:  # `load_state` has brought the loader there already
-            self._warn_if_miscounted(steps)
+            self._warn_if_miscounted(skipped // self.users_accumulation)
             return True
         if loader.start is self.loaded_start:  # saved at an epoch's end, which a script may take to be within it
-            return loader.horizon(processes=1).optimizer_steps != steps
+            return not self._is_whole_epoch(skipped)
+        if loader.accumulation != self.users_accumulation:
+            raise RuntimeError(
+                f"skip_first_batches was given {skipped} batches, but a step is now cut into {loader.accumulation} "
+                f"where the script accumulates {self.users_accumulation}, so it cannot be told which are meant, and "
+                "examples could be lost. Resume with accelerator.load_state, which restores the loader's position."
+            )
+        epoch = loader.epoch
         with closing(loader.read(loader.start)) as batches:
-            for step, _ in islice(batches, steps * loader.accumulation):
-                loader.move_to(step.resume_at)
-        return bool(loader.start.batches)
+            for step, _ in islice(batches, skipped):
+                if step.ends_step:  # a checkpoint holds no gradients, so an unfinished step is trained again
+                    loader.move_to(step.resume_at)
+        return loader.epoch == epoch
+
+    def _is_whole_epoch(self, skipped: int) -> bool:
+        """Whether this is an epoch's number of batches, as the script or as the loader counts them."""
+        try:
+            batches, steps = len(self.loader), self.loader.steps_per_epoch
+        except TypeError:
+            return True  # a script cannot know that a stream has ended
+        return skipped == batches or divide_up(skipped, self.users_accumulation) == steps
 
     def _warn_if_miscounted(self, skipped_steps: int) -> None:
         """On other ranks a script's `len(loader)` is not the saved run's, and neither is an epoch that it works out."""

@@ -16,9 +16,10 @@ from tests.takeover.scripts import cross_entropy, dataloader, length, lightning_
 from tests.toy import epoch_ids, example, flat, lengths_of, mean_loss, network, relative_error, worst_error
 
 
-def _set_up(make_loader=dataloader, model=None, **line):
+def _set_up(make_loader=dataloader, model=None, accumulation=1, **line):
     torch.manual_seed(0)
-    accelerator, model = accelerator_for(int(os.environ["WORLD_SIZE"])), model or network()
+    accelerator = accelerator_for(int(os.environ["WORLD_SIZE"]), gradient_accumulation_steps=accumulation)
+    model = model or network()
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0))
     return accelerator, model, optimizer, prepare_loader(accelerator, make_loader(), **{"lengths": length, **line})
 
@@ -145,3 +146,39 @@ def _change_the_weights():
 
 def test_a_samplers_weights_may_change_between_epochs():
     assert run_ranks(_change_the_weights, 1, init=False) == [[list(range(20)), list(range(33, 53))] * 2]
+
+
+def _skip(line, *, loads_state):
+    """The examples of an epoch after each number of batches, unbroken and after skipping that many."""
+
+    def train(skipped=None, load=None):
+        accelerator, model, optimizer, loader = _set_up(partial(dataloader, 20), accumulation=2, **line)
+        if load is not None:
+            accelerator.load_state(load)
+        batches = []
+        for batch in loader if skipped is None else accelerator.skip_first_batches(loader, skipped):
+            with accelerator.accumulate(model):
+                accelerator.backward(cross_entropy(model, batch))
+                optimizer.step()
+            batches.append(batch["id"].tolist())
+            if skipped is None and accelerator.sync_gradients:
+                accelerator.save_state(f"after {len(batches)}")
+                saved.append(len(batches))
+        return batches
+
+    saved = []
+    unbroken = train()
+    return [(unbroken[count:], train(count, f"after {count}" if loads_state else None)) for count in saved]
+
+
+@pytest.mark.parametrize(("line", "loads_state"), [({}, True), ({"max_tokens": 24}, True), ({}, False)])
+def test_skipping_the_batches_that_a_script_has_counted(line, loads_state):
+    (pairs,) = run_ranks(partial(_skip, line, loads_state=loads_state), 1, init=False)
+    assert len(pairs) == 3
+    for rest, resumed in pairs:
+        assert resumed == rest
+
+
+def test_skipping_alone_is_refused_where_steps_are_cut_into_other_batches():
+    with pytest.raises(AssertionError, match="cannot be told which are meant"):
+        run_ranks(partial(_skip, {"max_tokens": 24}, loads_state=False), 1, init=False)
