@@ -37,11 +37,11 @@ class Outcome:
     data_needed: np.ndarray  # over that of random steps
 
 
-def peers_for(task: Task, results: Results) -> dict[str, Sampler]:
-    """Their settings are kept with the results, as another measurement would give other steps to train on."""
+def peers_for(task: Task, results: Results, quadratic_length: float | None) -> dict[str, Sampler]:
+    """Lhotse's settings are kept with the results, as another measurement would give other steps to train on."""
     make = Samplers(task.lengths, RANKS, BATCH_SIZE)
-    quadratic_length = _kept_quadratic_length(task, results)
-    tuned = partial(make.best_lhotse_settings, quadratic_length)
+    first_measured = results.get(digest(task, "quadratic_length"), lambda: quadratic_length)
+    tuned = partial(make.best_lhotse_settings, first_measured)
     lhotse_settings = {
         LHOTSE: make.lhotse_settings,
         "Lhotse, tuned, synced": partial(tuned, sync_buckets=True),
@@ -51,7 +51,7 @@ def peers_for(task: Task, results: Results) -> dict[str, Sampler]:
         lhotse_settings["Lhotse, tuned, `max_cuts`"] = partial(tuned, sync_buckets=False, max_cuts=2 * BATCH_SIZE)
     peers = {STOCK: make.stock(), RANDOM: make.cut_by_length(quadratic_length)}
     for name, find in lhotse_settings.items():
-        peers[name] = make.lhotse(results.get(digest(task, name, RANKS, BATCH_SIZE, quadratic_length), find))
+        peers[name] = make.lhotse(results.get(digest(task, name, RANKS, BATCH_SIZE, first_measured), find))
     return peers
 
 
@@ -60,10 +60,6 @@ def ours_for(task: Task, results: Results, seeds: int) -> dict[str, Sampler]:
     make = Samplers(task.lengths, RANKS, BATCH_SIZE)
     rates = results.get(digest(task, "auto", BATCH_SIZE, seeds), lambda: auto_rates([task], BATCH_SIZE, seeds)[0])
     return {OURS: make.ours(loss_unit=task.unit), f'{OURS}, `"auto"`': make.ours(rates, loss_unit=task.unit)}
-
-
-def _kept_quadratic_length(task: Task, results: Results) -> float | None:
-    return results.get(digest(task, "quadratic_length"), partial(quadratic_length_of, task, BATCH_SIZE))
 
 
 def train(task: Task, samplers: dict[str, Sampler], results: Results, seeds: int) -> dict[str, Outcome]:
@@ -151,10 +147,10 @@ def run(results_file: Path, plot: Path | None, tasks: Sequence[Task] = TASKS, se
     results = Results(results_file)
     outcomes_by_task = {}
     for task in tasks:
-        samplers = peers_for(task, results) | ours_for(task, results, seeds)
+        quadratic_length = quadratic_length_of(task, BATCH_SIZE)
+        samplers = peers_for(task, results, quadratic_length) | ours_for(task, results, seeds)
         outcomes = outcomes_by_task[task] = train(task, samplers, results, seeds)
-        attention = attention_share(task, _kept_quadratic_length(task, results))
-        title = f"{task.name}: attention is {attention:.0%} of the work"
+        title = f"{task.name}: attention is {attention_share(task, quadratic_length):.0%} of the work"
         _print_outcomes(title, outcomes, _time(task, outcomes))
         _print_settings(task, samplers, outcomes)
     if plot:
