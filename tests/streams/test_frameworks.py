@@ -12,13 +12,25 @@ from tests.lightning.test_evaluation import Scoring
 from tests.metrics import single_process_scores
 from tests.ranks import run_ranks
 from tests.streams.sources import Stateful, Stream, length_of, shards_of, stream_loader
-from tests.toy import count_labels, epoch_ids, example, flat, ids_in, worst_error
+from tests.toy import Sequences, count_labels, epoch_ids, example, flat, ids_in, relative_error, true_gradient
 
 LENGTHS = [length_of(index) for index in range(100)]
 
 
 def uneven():
     return stream_loader(Stateful(counts=[70, 0, 30]))
+
+
+def check_gradients(ranks):
+    """Each step has the gradient of its summed loss. The divisor follows the steps, which shrink as ranks run out."""
+    data = Sequences(LENGTHS)
+    for step, gradients in enumerate(zip(*(gradients for _, gradients in ranks), strict=True)):
+        expected = true_gradient(
+            data, {index for trained, _ in ranks for _, at, ids in trained if at == step for index in ids}
+        )
+        divisor = expected.norm() / gradients[0].norm()
+        assert 60 < divisor < 360  # a full step has 3 ranks x 2 batches x 60 tokens
+        assert all(relative_error(found * divisor, expected) < 1e-9 for found in gradients)
 
 
 def _lightning(folder):
@@ -51,7 +63,7 @@ def _lightning(folder):
 def test_lightning_trains_resumes_and_evaluates_on_uneven_streams(tmp_path):
     runs, logged, predicted = zip(*run_ranks(_lightning, 3, tmp_path, init=False), strict=True)
     assert [epoch_ids([trained for trained, _ in runs], epoch) for epoch in (0, 1)] == [list(range(100))] * 2
-    assert worst_error(runs, LENGTHS) < 1e-9
+    check_gradients(runs)
     assert logged[0] == pytest.approx({"one_epoch": 1, "mean": 49.5, "sum": 5050} | single_process_scores(100))
     assert list(map(int, predicted[1])) == list(range(100))
 
@@ -70,7 +82,7 @@ def _accelerate(folder):
 def test_accelerate_trains_resumes_and_predicts_on_uneven_streams(tmp_path):
     runs, predicted = zip(*run_ranks(_accelerate, 3, tmp_path, init=False), strict=True)
     assert [epoch_ids([trained for trained, _ in runs], epoch) for epoch in (0, 1)] == [list(range(100))] * 2
-    assert worst_error(runs, LENGTHS) < 1e-9
+    check_gradients(runs)
     assert list(map(int, predicted[2])) == list(range(100))
 
 

@@ -1,5 +1,6 @@
 """Has the planner make a buffer's batches, as it makes an epoch's where all lengths are known."""
 
+import math
 import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -88,6 +89,7 @@ class BufferPlanner:
     Attributes:
         has_set_steps: Whether a step's size is set apart from the batches, so that it must lie within a buffer.
         shapes: What `FixedShapes` has settled on.
+        surplus: Under `batch_size`, the examples that the next buffer is to hold beyond whole steps of the mean size.
     """
 
     def __init__(
@@ -97,6 +99,7 @@ class BufferPlanner:
         self.accumulation = accumulation
         self.has_ready_batches = options is READY_BATCHES
         self.shapes: Shapes | None = None
+        self.surplus = 0
         self._context = context
         self._kept = None if options.step_tokens is not None else kept_steps(context)
         self._first = self._kept or StepSize.of(options, context.replicas, context.accumulation)
@@ -117,11 +120,13 @@ class BufferPlanner:
 
     def whole_steps(self, lengths: Floats, groups: Ints | None) -> int:
         """How many of the first of these examples fill their optimizer steps. All, if they do not fill one."""
-        options, count = self._step_options, len(lengths)
+        count = len(lengths)
         step = self.examples_in_step(lengths)
-        if self.has_ready_batches or (options.batch_size is not None and options.step_tokens is None):
-            row = int(step) // self._first.accumulation
-            return count - count % int(step) or count - count % row or count
+        if self.has_ready_batches or self._counts_examples:
+            for unit in (int(step), int(step) // self._first.accumulation):  # whole rows, if there is no whole step
+                if count - self.surplus >= unit:
+                    return count - (count - self.surplus) % unit
+            return count
         if not self.has_set_steps or count > _MANY_STEPS * step:
             return count
         steps = self._steps_of(lengths, groups)
@@ -136,6 +141,11 @@ class BufferPlanner:
                 too_many = middle
         return fitting
 
+    def take_back(self, examples: int, steps: float) -> None:
+        """Notes that a broken-up buffer's rest comes again, and had so many steps, which the epoch is to keep."""
+        if self._counts_examples and self._kept is not None:
+            self.surplus = round(examples - steps * self.examples_in_step(np.ones(1)))
+
     def plan(self, buffer: Buffer, done: Bools | None, exchange: Exchange, *, rows: int | None = None) -> BufferRows:
         """The schedule of the items that are not `done`. It has so many `rows` if it would have about that many."""
         options, items = self.options, buffer.items
@@ -144,6 +154,9 @@ class BufferPlanner:
             is_due &= ~never_planned(items.lengths, options, self._kept)
             is_due &= not over_budget(items.lengths[is_due], options).all()
         due = np.flatnonzero(is_due)
+        if self.surplus:
+            steps = (len(due) - self.surplus) / self.examples_in_step(items.lengths)
+            rows, self.surplus = max(1, math.ceil(steps * self.accumulation - 1e-9)), 0
         if not len(due):
             plan = EpochPlan.empty(self._context.replicas, buffer.key)
         elif self._is_planned_apart(buffer, due):
@@ -151,6 +164,10 @@ class BufferPlanner:
         else:
             plan = self._together(buffer, due, rows)
         return BufferRows(plan, items, accumulation=self.accumulation, packed=options.packed, skipped=done)
+
+    @property
+    def _counts_examples(self) -> bool:
+        return self._first.batch_size is not None and self.options.step_tokens is None
 
     @property
     def _step_options(self) -> PlanOptions:

@@ -1,7 +1,7 @@
 """Chooses how much of each dataset of a mix comes next, so that every buffer keeps to the shares."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from rankwise.sources.mix import Mix
 from rankwise.sources.shards import Shards
 from rankwise.sources.streams.exchange import Exchange, StreamError
 from rankwise.sources.streams.items import Items, Offer
+from rankwise.sources.streams.reading import MOST_BAD_IN_A_ROW
 
 # A buffer ends where a source does, so that no example is in it twice, but not before it holds so many steps.
 _LEAST_STEPS = 4
@@ -81,12 +82,12 @@ class Mixer:
                 saved = state["sources"][name]
                 self._accounts[number] = _Account(**{"is_new": saved["size"] is None, **saved})
 
-    def update_shares(self, exchange: Exchange, own_part: slice) -> None:
+    def update_shares(self, exchange: Exchange, own_part: slice, *, skips_bad: bool = False) -> None:
         """Takes up the mix's present weights. Every rank must call, and counts `own_part` of any shards to count."""
         sizes = {}
         for name in self._mix.sources_without_weight():
             if isinstance(self._mix.sources[name], Shards):
-                examples, length = self._counts(name, exchange, own_part)
+                examples, length = self._counts(name, exchange, own_part, skips_bad=skips_bad)
                 sizes[name] = length if self.by_length else examples
                 account = self._accounts[list(self._mix.sources).index(name)]
                 if account.size is None:
@@ -231,15 +232,19 @@ class Mixer:
             return np.full(len(own), math.inf)
         return self._point(number, (np.cumsum(own) - own / 2) / own.sum() * _total(amounts))
 
-    def _counts(self, name: str, exchange: Exchange, own_part: slice) -> list[float]:
+    def _counts(self, name: str, exchange: Exchange, own_part: slice, *, skips_bad: bool) -> list[float]:
+        def amount(example: Any) -> float:
+            return float(np.sum(self._length(example))) if self.by_length else 0.0
+
         def count() -> tuple[float, float]:
             source, examples, length = self._mix.sources[name], 0, 0.0
             own = source.shards[own_part]
             with Bar(Tally(f"Counting {name}", len(own), name="shards"), shown=is_rank_zero()) as bar:
                 for number, shard in enumerate(own, 1):
-                    for example in source.read(shard):
+                    amounts = map(amount, source.read(shard))
+                    for own_amount in _without_errors(amounts) if skips_bad else amounts:
                         examples += 1
-                        length += float(np.sum(self._length(example))) if self.by_length else 0
+                        length += own_amount
                     bar.advance(number)
             return examples, length
 
@@ -247,6 +252,19 @@ class Mixer:
             print_once(f"rankwise: reading all of {name!r} to learn its size. Give the mix weights= to spare that.")
             self.counted[name] = np.sum(exchange.gather(count), axis=0).tolist()
         return self.counted[name]
+
+
+def _without_errors(values: Iterator[float]) -> Iterator[float]:
+    """Leaves out the examples that fail. They are reported when they are read for training."""
+    in_a_row = 0
+    while in_a_row < MOST_BAD_IN_A_ROW:
+        try:
+            yield next(values)
+            in_a_row = 0
+        except StopIteration:
+            return
+        except Exception:
+            in_a_row += 1
 
 
 def _total(amounts: list[Floats]) -> float:

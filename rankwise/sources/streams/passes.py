@@ -259,7 +259,8 @@ class StreamPass:
             return rows * planner.accumulation // (plan.get("accumulation") or planner.accumulation)
 
         def without(done: Bools | None, rows_before: int) -> BufferRows:
-            has_rows = done is not None and "rows" in plan and (planner.has_set_steps or plan["ranks"] == replicas)
+            is_whole = done is None and planner.options.batch_size is None
+            has_rows = "rows" in plan and not is_whole and (planner.has_set_steps or plan["ranks"] == replicas)
             rows = cut_as_now(plan["rows"] - rows_before) if has_rows else None
             return planner.plan(buffer, done, self.exchange, rows=rows)
 

@@ -35,7 +35,7 @@ from rankwise.state.randomness import random_state, set_random_state
 _CPU = torch.device("cpu")
 _CHUNKS_AHEAD = 3  # of each shard
 _SKIP_WORTH_A_BAR = 256  # examples; a dataset's own state is seldom further back
-_MOST_BAD_IN_A_ROW = 10_000  # an iterator that only ever raises would never fill a batch
+MOST_BAD_IN_A_ROW = 10_000  # an iterator that only ever raises would never fill a batch
 _NUMBERS = count()  # for open shards, so that a worker that outlives a pass can tell its old ones
 
 
@@ -357,8 +357,8 @@ class _ShardReader:
         self._latest_bad = position
         if not shard.skips_bad:
             raise error
-        if self._bad_in_a_row > _MOST_BAD_IN_A_ROW:
-            raise StreamError(f"More than {_MOST_BAD_IN_A_ROW} examples in a row could not be read. {error}")
+        if self._bad_in_a_row > MOST_BAD_IN_A_ROW:
+            raise StreamError(f"More than {MOST_BAD_IN_A_ROW} examples in a row could not be read. {error}")
         rank = f" on rank {shard.rank}" if stream.sharded and shard.replicas > 1 else ""
         return BadExample(stream.name(shard, position) + rank, reason), None, 0, 0, 0, None
 

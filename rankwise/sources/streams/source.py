@@ -199,7 +199,7 @@ class StreamSource(Source):
         assert paused is not None
         self._paused.stream_pass, buffers = None, paused.buffers
         if buffers.mixer is not None:
-            buffers.mixer.update_shares(exchange, self._own_part(context))
+            buffers.mixer.update_shares(exchange, self._own_part(context), skips_bad=context.skips_bad_examples)
         if progress is paused.following:  # a mix's sources go on into its next epoch
             paused.close()
             paused = StreamPass(buffers, context, epoch=position.shuffle_epoch)
@@ -220,7 +220,7 @@ class StreamSource(Source):
         if mixer is not None:
             if place.mix is not None:
                 mixer.load(place.mix, unchanged)
-            mixer.update_shares(exchange, self._own_part(context))
+            mixer.update_shares(exchange, self._own_part(context), skips_bad=context.skips_bad_examples)
             self._counted = mixer.counted
         buffers = self._buffers(planner, mixer, context, exchange, place)
         buffers.checks_size = not position.optimizer_steps and not position.batches and context.kept is None
@@ -259,6 +259,9 @@ class StreamSource(Source):
             states[name] = place.streams[name].dealt_again(None if done is None else done[name], holders)
             if buffers.mixer is not None and done is not None:
                 buffers.mixer.give_back(name, sum(int(np.sum(~span)) for own in done[name] for span in own))
+        if done is not None and "rows" in saved["plan"] and unchanged == list(place.streams):
+            plan, left = saved["plan"], ~saved_bits(saved, place.items)[0]
+            buffers.planner.take_back(int(left.sum()), steps=(plan["rows"] - plan["step"]) / plan["accumulation"])
         for name, interleaver in buffers.share.interleavers.items():
             by_epoch = self._openings.get(name, {})
             openings = by_epoch.get(epoch) or next(reversed(by_epoch.values()), [])
