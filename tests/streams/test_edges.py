@@ -1,13 +1,21 @@
 """Datasets and runs at the edges of what streams take, each of which once lost examples or changed the steps."""
 
 import itertools
+import json
 import multiprocessing
 import random
+import re
 from collections import Counter
+from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
+import webdataset
+from lhotse import CutSet
+from lhotse.dataset import CutMix
+from lhotse.testing.dummies import dummy_cut, dummy_recording
 
 from rankwise import BucketLoader, FixedShapes, Mix, PositionError, Shards, StreamBucketLoader, StreamError
 from rankwise.distributed.membership import Membership
@@ -349,3 +357,68 @@ def test_a_new_kind_of_source_only_says_how_to_open_a_shard():
     starts, first = [], make()
     assert ids_in(take(first, 20) + take(resumed(make(), saved(first)))) == list(range(200))
     assert starts == [0, 64]
+
+
+@pytest.mark.parametrize("kind", ["stateful", "shards", "mix"])
+def test_a_groups_remainder_waits_for_the_next_buffer_across_any_resume(kind):
+    def make():
+        options = {"groups": lambda index: index % 7, "batch_size": 6, "max_batch_size": 6, "max_tokens": None}
+        if kind == "stateful":
+            return shard_loader(StateAfterIter(), sharded=False, buffer_size=70, **options)
+        parts = {"a": shards_of([20, 15]), "b": shards_of([9, 40, 16], 35)}
+        mix = Mix(parts, weights={"a": 1, "b": 1}, epoch_size=280)
+        return shard_loader(mix if kind == "mix" else shards_of([30] * 8), buffer_size=100, **options)
+
+    whole, broken, state = take(make()), [], None
+    while len(broken) < len(whole):
+        loader = resumed(make(), state)
+        broken, state = broken + take(loader, 5), saved(loader)
+    assert broken == whole
+    assert max(Counter(batch[0] % 7 for batch in whole if len(batch) < 6).values()) == 1
+    times = Counter(ids_in(whole))
+    assert set(times.values()) == {1} if kind != "mix" else [times[index] for index in range(35)] == [4] * 35
+
+
+def test_a_group_that_never_fills_a_batch_is_not_held_for_ever():
+    options = {"groups": lambda index: index == 3, "batch_size": 4, "max_tokens": None, "sharded": False}
+    assert [3] in take(shard_loader(itertools.count(), **options), 100)
+
+
+@pytest.mark.parametrize("by_count", [False, True])
+def test_the_recipes_skip_a_corrupt_record(tmp_path, by_count):
+    (tmp_path / "0.jsonl").write_bytes(b'{"id": 0}\n{"id": \xff\n{"id": 1}\n')
+    (tmp_path / "0.txt").write_text('{"id": 2}\n{"id": \n{"id": 3}\n')
+    with webdataset.TarWriter(str(tmp_path / "0.tar")) as tar:
+        for key, data in enumerate([b'{"id": 4}', b'{"id": ', b'{"id": 5}']):
+            tar.write({"__key__": str(key), "json": data})
+    text = datasets.load_dataset("text", data_files=str(tmp_path / "0.txt"), split="train", streaming=True)
+    names = {"json": json, "webdataset": webdataset, "stream": text}
+    page = (Path(__file__).parents[2] / "docs/shards.md").read_text(encoding="utf-8")
+    for function in re.findall(r"^def .*\n(?:    .*\n)+", page, re.MULTILINE):
+        exec(function, names)
+    parts = {
+        "lines": Shards([tmp_path / "0.jsonl"], names["read_lines"]),
+        "datasets": Shards([0], names["read_part"]),
+        "tar": Shards([tmp_path / "0.tar"], names["read_tar"]),
+    }
+    mix = Mix(parts, weights=None if by_count else dict.fromkeys(parts, 1))
+    loader = StreamBucketLoader(mix, length=len, batch_size=2, skip_bad_examples=0.5, collate_fn=list)
+    assert sorted(row.get("json", row)["id"] for batch in loader for row in batch) == list(range(6))
+    assert loader.skipped_examples == 3
+
+
+@pytest.mark.slow
+def test_the_recipe_for_cut_mix_draws_anew_in_each_batch_and_alike_on_a_resume():
+    cuts = [dummy_cut(number, duration=1.0, recording=dummy_recording(number, with_data=False)) for number in range(40)]
+
+    def collate(indices):
+        noise = CutMix(CutSet.from_cuts(cuts), p=1, seed=random.getrandbits(31), pad_to_longest=False)
+        return [cut.tracks[1].snr for cut in noise(CutSet.from_cuts(cuts[index] for index in indices))]
+
+    def make():
+        return shard_loader(shards_of([20, 20]), length=lambda _: 15, collate_fn=collate, num_workers=2)
+
+    whole, first = make(), make()
+    epochs = [list(whole), list(whole)]
+    assert len({tuple(batch) for epoch in epochs for batch in epoch}) == 20
+    assert list(itertools.islice(first, 3)) + list(resumed(make(), saved(first))) == epochs[0]

@@ -28,6 +28,7 @@ OPTIONS = {
     "packed": {"max_tokens": 200, "packed": True},
     "cost": {"max_tokens": 10_000, "cost": np.square},
     "groups": {"max_tokens": 200, "groups": True},
+    "groups in full batches": {"batch_size": 4, "max_batch_size": 4, "groups": True},
     "sync_groups": {"batch_size": 5, "groups": True, "sync_groups": True},
     "Buckets": {"max_tokens": 200, "buckets": Buckets(EDGES)},
     "FixedShapes": {"max_tokens": 200, "buckets": FixedShapes(4, length_multiple=2)},
@@ -138,8 +139,13 @@ def check_batches(ranks, options):
             assert set(LABELS[batch.ids]) == {batch.group}
         if isinstance(options.get("buckets"), Buckets):
             assert len(set(np.searchsorted(EDGES, lengths))) == 1
-        if options.get("max_batch_size") == options.get("batch_size", 0) and not batch.filler:
-            assert len(lengths) == options["batch_size"]
+    if options.get("max_batch_size") == options.get("batch_size", 0):
+        short = [
+            batch.group
+            for batch in itertools.chain(*ranks)
+            if len(batch.ids) < options["batch_size"] and not batch.filler
+        ]
+        assert len(short) == len(set(short) - {None})
     if isinstance(options.get("buckets"), FixedShapes):
         assert len({batch.shape for batch in itertools.chain(*ranks)}) <= options["buckets"].count
     if "sync_groups" in options:
@@ -153,7 +159,7 @@ def check_steps(steps, options):
         assert 0.7 * options["step_tokens"] < np.mean(tokens) <= max(tokens) <= options["step_tokens"]
     elif "batch_size" in options:
         expected = EXAMPLES // (2 * options["batch_size"])
-        assert len(steps) == pytest.approx(expected, abs=4 if "groups" in options else 0)
+        assert len(steps) == pytest.approx(expected, abs=2 if "groups" in options else 0)
 
 
 @pytest.mark.filterwarnings("error:Some optimizer steps")

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,11 +16,13 @@ from rankwise.planning.groups import Groups
 from rankwise.planning.ordering import stratified_order
 from rankwise.planning.planner import first_options, never_planned
 from rankwise.planning.seeds import shared_stream
+from rankwise.planning.strata import FAIR_STRATA
 from rankwise.sources.base import ReadContext
 from rankwise.sources.planned import PlannedRows
 from rankwise.sources.streams.checkpoint import Place
 from rankwise.sources.streams.exchange import Exchange
 from rankwise.sources.streams.items import Items
+from rankwise.sources.streams.remainders import GroupUnits
 from rankwise.sources.streams.shapes import Shapes
 
 # Ready batches are planned as examples that each fill a batch, and whose lengths rise in the order of reading.
@@ -46,6 +49,7 @@ class Buffer(NamedTuple):
     size: int  # of all the examples, in bytes
     is_last: bool
     place: Place
+    is_held: Bools | None = None  # marks the items that wait for the next buffer
 
     @property
     def key(self) -> int:
@@ -90,6 +94,7 @@ class BufferPlanner:
         has_set_steps: Whether a step's size is set apart from the batches, so that it must lie within a buffer.
         shapes: What `FixedShapes` has settled on.
         surplus: Under `batch_size`, the examples that the next buffer is to hold beyond whole steps of the mean size.
+        options_for_first: Gives the options anew, once the first buffer has been read.
     """
 
     def __init__(
@@ -100,6 +105,7 @@ class BufferPlanner:
         self.has_ready_batches = options is READY_BATCHES
         self.shapes: Shapes | None = None
         self.surplus = 0
+        self.options_for_first: Callable[[Items, Exchange], PlanOptions] | None = None
         self._context = context
         self._kept = None if options.step_tokens is not None else kept_steps(context)
         self._first = self._kept or StepSize.of(options, context.replicas, context.accumulation)
@@ -141,6 +147,17 @@ class BufferPlanner:
                 too_many = middle
         return fitting
 
+    def group_units(self, lengths: Floats) -> GroupUnits:
+        """The numbers of examples like these in which a group fills its batches."""
+        options, step = self._step_options, self.examples_in_step(lengths)
+        parts, row = self._first.replicas * self._first.accumulation, self._first.replicas
+        if options.step_tokens is not None:
+            parts = row = FAIR_STRATA if options.batch_size is None else max(1, round(step / options.batch_size))
+        batch = options.batch_size or max(1, round(step / parts))
+        return GroupUnits(
+            batch, batch * (row if options.sync_groups else 1), batch * parts, options.batch_size is not None
+        )
+
     def take_back(self, examples: int, steps: float) -> None:
         """Notes that a broken-up buffer's rest comes again, and had so many steps, which the epoch is to keep."""
         if self._counts_examples and self._kept is not None:
@@ -148,8 +165,12 @@ class BufferPlanner:
 
     def plan(self, buffer: Buffer, done: Bools | None, exchange: Exchange, *, rows: int | None = None) -> BufferRows:
         """The schedule of the items that are not `done`. It has so many `rows` if it would have about that many."""
+        if self.options_for_first is not None:
+            self.options, self.options_for_first = self.options_for_first(buffer.own, exchange), None
         options, items = self.options, buffer.items
         is_due = items.is_usable if done is None else items.is_usable & ~done
+        if buffer.is_held is not None:
+            is_due &= ~buffer.is_held
         if options.oversize == "drop" and is_due.any():
             is_due &= ~never_planned(items.lengths, options, self._kept)
             is_due &= not over_budget(items.lengths[is_due], options).all()

@@ -22,6 +22,7 @@ from rankwise.sources.streams.items import Items, Offer
 from rankwise.sources.streams.layout import Share
 from rankwise.sources.streams.mixing import Choice, Mixer
 from rankwise.sources.streams.reading import Readers, cannot_be_batched
+from rankwise.sources.streams.remainders import remainders
 
 Offers = list[list[Offer]]  # by rank, then by dataset
 
@@ -313,8 +314,24 @@ class Buffers:
             place=self._place(states, self.number, epoch),
         )
         self._check_overlap(exchange)
-        self._restart_ended()
         self.number += 1
+        return self._without_remainders(buffer)
+
+    def _without_remainders(self, buffer: Buffer) -> Buffer:
+        """Holds over what a group has beyond full batches, and readies the datasets for the next buffer."""
+        shard, items, by_span = self._all[0].shard, buffer.items, None
+        if buffer.groups is not None and not buffer.is_last and items.counts.any():
+            usable, is_held = items.is_usable, np.zeros(len(items), dtype=bool)
+            units = self.planner.group_units(items.lengths[usable])
+            buffers_back = len(items) / (self.share.count * shard.replicas)
+            is_held[usable] = remainders(buffer.groups.numbers[usable], units, buffers_back=buffers_back)
+            buffer, by_span = buffer._replace(is_held=is_held), buffer.place.by_span(is_held)
+        for name, interleaver in self.share.interleavers.items():
+            interleaver.hold_over(None if by_span is None else by_span[name][shard.rank])
+        self._restart_ended()
+        if self.mixer is not None and buffer.is_held is not None:
+            for source, name in enumerate(self.share.interleavers):
+                self.mixer.give_back(name, int(np.count_nonzero(buffer.source_of[buffer.is_held] == source)))
         return buffer
 
     def _restart_ended(self) -> None:

@@ -108,7 +108,7 @@ class Place:
             return sum(record["examples"] for record in self.records)
         return sum(span.taken for state in self.streams.values() for own in state.spans for span in own)
 
-    def done_by_span(self, done: Bools) -> dict[str, list[list[Bools]]]:
+    def by_span(self, marks: Bools) -> dict[str, list[list[Bools]]]:
         """Splits a bitmap of the buffer, which goes by rank, then by dataset, then in each dataset's own order."""
         split: dict[str, list[list[Bools]]] = {name: [] for name in self.streams}
         first = 0
@@ -117,7 +117,7 @@ class Place:
                 spans = state.spans[rank]
                 order = buffer_order(spans, block=None if state.started is not None else self.identities[name][1])
                 own = np.empty(len(order), dtype=bool)
-                own[order] = done[first : first + len(order)]
+                own[order] = marks[first : first + len(order)]
                 split[name].append(np.split(own, np.cumsum([span.taken for span in spans]))[:-1])
                 first += len(order)
         return split

@@ -44,6 +44,7 @@ class _Queue:
         self._states: deque[tuple[int, object]] = deque()
         self._error: Exception | None = None
         self._trained = None if cursor.trained is None else decode_bits(cursor.trained, cursor.until - cursor.read)
+        self._trained_from = cursor.read
 
     def open(self) -> None:
         """Has a worker begin to read."""
@@ -83,9 +84,29 @@ class _Queue:
             cursor = replace(cursor, last=int(items.fingerprints[-1]))
         state_read, state = self.state_after_taken()
         cursor = replace(cursor, state=state, state_read=state_read)
-        self._states = deque(later for later in self._states if later[0] > read)
+        self._states = deque(later for later in self._states if later[0] > start.read)
         self.cursor = self._after_reading_again(cursor, items)
         return Span(start, len(items), items.checksum(), ends=cursor.ended), items
+
+    def hold_over(self, span: Span, items: Items, is_held: Bools) -> None:
+        """Moves the cursor back to the first held item of its last span. The others after that count as trained."""
+        first = int(is_held.argmax())
+        cursor, again, is_trained = self.cursor, items[first:], ~is_held[first:]
+        again.leave_out(is_trained)
+        self.put_back(again)
+        later = decode_bits(cursor.trained, cursor.until - cursor.read) if cursor.trained else np.zeros(0, dtype=bool)
+        self._trained, self._trained_from = np.append(is_trained, later), self.position
+        self.cursor = replace(
+            span.start,
+            read=self.position,
+            last=int(items.fingerprints[first - 1]) if first else span.start.last,
+            unreadable=tuple(position for position in span.start.unreadable if position >= self.position),
+            until=self.position + len(self._trained),
+            trained=encode_bits(self._trained),
+            owed=_UNCHECKABLE if cursor.owed == _UNCHECKABLE else (cursor.owed + again.checksum()) % FINGERPRINTS,
+        )
+        state_read, state = self.state_after_taken()
+        self.cursor = replace(self.cursor, state=state, state_read=state_read)
 
     def state_after_taken(self) -> tuple[int, object]:
         """The latest of the dataset's own states that is not past the items taken, and the position that it is for."""
@@ -119,7 +140,7 @@ class _Queue:
             items.fingerprints[was_skipped] = 0
         if self._trained is not None:
             is_trained = np.zeros(len(items), dtype=bool)
-            known = self._trained[items.positions[0] - saved.read :][: len(items)]
+            known = self._trained[items.positions[0] - self._trained_from :][: len(items)]
             is_trained[: len(known)] = known
             items.leave_out(is_trained)
 
@@ -136,9 +157,7 @@ class _Queue:
         if cursor.owed == _UNCHECKABLE or (owed and self.is_newly_unreadable(again)):
             owed = _UNCHECKABLE
         if cursor.read < cursor.until and not cursor.ended:
-            return replace(
-                cursor, owed=owed, trained=encode_bits(self._trained[cursor.read - self.shard.cursor.read :])
-            )
+            return replace(cursor, owed=owed, trained=encode_bits(self._trained[cursor.read - self._trained_from :]))
         if owed not in (0, _UNCHECKABLE):
             raise self.not_repeated()
         self._trained = None
@@ -179,6 +198,7 @@ class Interleaver:
         self._dealt: deque[int] = deque()  # the unstarted shards that this rank may open
         self._staged: list[tuple[_Queue, Items]] = []
         self._staged_count = self._staged_bytes = 0
+        self._given: list[tuple[_Queue, Span, Items]] = []  # to the latest buffer, until `hold_over`
 
     def start(self, state: StreamState | None, epoch: int) -> None:
         """Goes to the state's cursors. `epoch` is for a pass that is yet to begin."""
@@ -261,6 +281,7 @@ class Interleaver:
         if self.stream.sharded and self.shard.replicas * self.shard.workers > 1:
             for queue, (_, items) in zip(self._queues, ended, strict=True):
                 queue.sample = queue.sample.plus(items)
+        self._given = [(queue, *own) for queue, own in zip(self._queues, ended, strict=True)]
         spans = [span for span, _ in ended]
         order = buffer_order(spans, block=self.shard.block if self._started is None else None)
         return spans, Items.joined([items for _, items in ended])[order]
@@ -275,6 +296,16 @@ class Interleaver:
         self._queues = [queue for queue in self._queues if not queue.cursor.ended or queue in stays]
         self._deal([sum(not span.ends for span in own) for own in spans])
         return StreamState(self.epoch, spans, self._started)
+
+    def hold_over(self, is_held: Sequence[Bools] | None) -> None:
+        """Call after `advance`. The items that are marked, span by span, are offered again to the next buffer."""
+        given, self._given = self._given, []
+        if is_held is None:
+            return
+        for (queue, span, items), own in zip(given, is_held, strict=True):
+            if own.any():
+                queue.hold_over(span, items, own)
+        self._queues = [queue for queue, _, _ in given if not queue.cursor.ended or queue in self._queues]
 
     def cursors(self) -> list[Cursor]:
         """Where this rank's shards stand between two buffers."""

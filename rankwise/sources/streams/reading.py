@@ -372,7 +372,8 @@ class _ShardReader:
 
 def cannot_be_batched(name: str, error: ValueError) -> StreamError:
     """Rewords what the planner says of one length, for the example of this name."""
-    reason = str(error).replace("lengths[0]", "its length").replace("1 of 1 examples are", "It is")
+    reason = str(error).replace("1 of 1 examples are", "it is").replace("and fit no", "and fits no")
+    reason = reason.replace("the longest is lengths[0] =", "its length is").replace("lengths[0]", "its length")
     return StreamError(f"{name[0].upper()}{name[1:]} cannot be batched: {reason}")
 
 

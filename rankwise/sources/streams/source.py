@@ -1,7 +1,7 @@
 """The source for all data that is read into buffers: begins, pauses and resumes passes, and has batches collated."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from itertools import tee
@@ -23,6 +23,7 @@ from rankwise.sources.streams.batching import READY_BATCHES, BufferPlanner
 from rankwise.sources.streams.buffers import Buffers, at_openings
 from rankwise.sources.streams.checkpoint import Place, StreamProgress, explain_not_repeated, read_place
 from rankwise.sources.streams.exchange import Exchange, NotRepeatedError, as_on_first_process, open_exchange
+from rankwise.sources.streams.items import Items
 from rankwise.sources.streams.layout import Layout, is_read_once
 from rankwise.sources.streams.mixing import Mixer
 from rankwise.sources.streams.passes import Planned, StreamPass
@@ -58,6 +59,10 @@ class StreamSource(Source):
         layout: Its streams.
         measures: The user's functions of an example.
         options: How batches are made, or None where the streams give ready ones.
+
+    Attributes:
+        limits_for: An adapter may set it. From the first examples that are read and their lengths, it gives changes
+            to the options that limit a batch. They have no say in the accumulation, which is settled by then.
     """
 
     def __init__(self, dataset: Any, layout: Layout, measures: Measures, options: PlanOptions | None) -> None:
@@ -65,6 +70,8 @@ class StreamSource(Source):
         self.layout = layout
         self.options = options
         self.length_of = measures.length
+        self.limits_for: Callable[[list[Any], Floats], dict[str, Any]] | None = None
+        self._limits: dict[str, Any] | None = None
         self._measures = measures
         self._reading, self._collating = WorkerPool(), WorkerPool()
         self._paused = _Paused()
@@ -157,6 +164,20 @@ class StreamSource(Source):
     def _has_groups(self) -> bool:
         return self._measures.groups is not None or self.layout.groups_by_source
 
+    @property
+    def _planning_options(self) -> PlanOptions:
+        return READY_BATCHES if self.options is None else replace(self.options, **self._limits or {})
+
+    def _learn_limits(self, own: Items, exchange: Exchange) -> PlanOptions:
+        """All ranks take the answer of the first that holds examples."""
+        limits_for, usable = self.limits_for, own[own.is_usable]
+        if self._limits is None and limits_for is not None:
+            answers = exchange.gather(
+                lambda: limits_for(list(usable.examples), usable.lengths) if len(usable) else None
+            )
+            self._limits = next((answer for answer in answers if answer is not None), None)
+        return self._planning_options
+
     def _read(self, position: Position, context: ReadContext, exchange: Exchange) -> Batches:
         stream_pass, times_closed = self._pass_at(position, context, exchange), self._times_closed
         is_mix, may_go_on = self.layout.is_mix, False
@@ -204,7 +225,7 @@ class StreamSource(Source):
             paused.close()
             paused = StreamPass(buffers, context, epoch=position.shuffle_epoch)
         paused.exchange = exchange
-        paused.revise(self.options or READY_BATCHES, progress)
+        paused.revise(self._planning_options, progress)
         return paused
 
     def _opened_pass(self, position: Position, context: ReadContext, exchange: Exchange) -> StreamPass:
@@ -212,7 +233,8 @@ class StreamSource(Source):
         place = _place_in(saved)
         self._read_as_at(place)
         self.layout.check_ranks(context)
-        planner = self._planner(self.options or READY_BATCHES, context, self.accumulation(context))
+        planner = self._planner(self._planning_options, context, self.accumulation(context))
+        planner.options_for_first = None if self.limits_for is None else self._learn_limits
         self.layout.refuse_used_iterators()
         epoch = position.shuffle_epoch if place.epoch is None else place.epoch
         unchanged = self._unchanged(place, context)
@@ -253,13 +275,13 @@ class StreamSource(Source):
     ) -> None:
         """What is left of a saved buffer goes back to its shards, and those are dealt to the present ranks."""
         holders = next(iter(buffers.share.interleavers.values())).shard.replicas
-        done = None if place.number is None else place.done_by_span(saved_bits(saved, place.items)[0])
+        done = None if place.number is None else place.by_span(saved_bits(saved, place.items)[0])
         states = {}
         for name in unchanged:
             states[name] = place.streams[name].dealt_again(None if done is None else done[name], holders)
             if buffers.mixer is not None and done is not None:
                 buffers.mixer.give_back(name, sum(int(np.sum(~span)) for own in done[name] for span in own))
-        if done is not None and "rows" in saved["plan"] and unchanged == list(place.streams):
+        if done is not None and "rows" in saved["plan"] and unchanged == list(place.streams) and not self._has_groups:
             plan, left = saved["plan"], ~saved_bits(saved, place.items)[0]
             buffers.planner.take_back(int(left.sum()), steps=(plan["rows"] - plan["step"]) / plan["accumulation"])
         for name, interleaver in buffers.share.interleavers.items():
