@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 
 from rankwise.planning.arrays import Floats
 from rankwise.sources.collating import BadExampleError, Collator, unreadable
-from rankwise.sources.contents import unpack
+from rankwise.sources.contents import unpack, unpack_all
 from rankwise.sources.mix import Mix
 from rankwise.sources.workers import (
     DatasetProxy,
@@ -119,9 +119,9 @@ class BatchMaker(DatasetProxy):
         if request.examples is None:
             examples, indices, skipped = self._read(requested)
         elif lengths is None:
-            examples, indices = [unpack(example) for example in unpack(request.examples[0])], requested
+            examples, indices = unpack_all(unpack(request.examples[0])), requested
         else:
-            examples, indices = [unpack(example) for example in request.examples], requested
+            examples, indices = unpack_all(request.examples), requested
         if skipped and lengths is not None:
             lengths = lengths[np.isin(requested, indices)]
         # Some datasets' __getitems__ give a ready batch, which is not ours to take apart.

@@ -48,6 +48,11 @@ def unpack(example: Any) -> Any:
     return pickle.loads(example.data) if isinstance(example, Packed) else example
 
 
+def unpack_all(examples: list[Any]) -> list[Any]:
+    """`unpack` for each."""
+    return list(map(unpack, examples)) if Packed in set(map(type, examples)) else list(examples)
+
+
 class _Pieces(list[Any]):
     """A file that keeps what is written to it, with no copy of large values."""
 

@@ -193,8 +193,15 @@ class Buffers:
         rest, part = None, 1.0
         while True:
             offers = self._offers(exchange, part)
-            step = self.planner.examples_in_step(self._like_the_mix(offers, mixer))
-            choice = mixer.choose(offers, step=step, has_set_steps=self.planner.has_set_steps, rest=rest)
+            like = self._like_the_mix(offers, mixer)
+            groups = 0 if like.groups is None else len(set(like.groups.tolist()))
+            choice = mixer.choose(
+                offers,
+                step=self.planner.examples_in_step(like.lengths),
+                groups_need=groups and groups * self.planner.group_units(like.lengths).row,
+                has_set_steps=self.planner.has_set_steps,
+                rest=rest,
+            )
             if rest is None and not choice.restarts and not any(offer.is_all for own in offers for offer in own):
                 self._check_size(offers, examples=choice.cut / mixer.mean_amount)
             taken = self._take(offers, choice, most=mixer.examples_left, earlier=None if choice.restarts else earlier)
@@ -210,14 +217,13 @@ class Buffers:
                 capacity = self.share.count * self._all[0].shard.replicas
                 part = min(1.0, 1.1 * max(rest / mixer.mean_amount, 1) / capacity)
 
-    def _like_the_mix(self, offers: Offers, mixer: Mixer) -> Floats:
-        """Some of the offered lengths, with the sources in their shares."""
+    def _like_the_mix(self, offers: Offers, mixer: Mixer) -> Items:
+        """Some of the offered items, with the sources in their shares."""
         parts = []
         for source, wanted in enumerate(mixer.wanted(1024)):
-            own = Items.joined([by_source[source].items for by_source in offers])
-            usable = np.flatnonzero(own.counts)
-            parts.append(own[np.resize(usable, math.ceil(min(wanted, 1024))) if len(usable) else usable])
-        return Items.joined(parts).lengths
+            own = self._labelled(Items.joined([by_source[source].items for by_source in offers]), source)
+            parts.append(own[np.arange(math.ceil(min(wanted, 1024))) % len(own)] if len(own) else own)
+        return Items.joined(parts)
 
     def _take(self, offers: Offers, choice: Choice, *, most: float, earlier: list[Items] | None) -> list[list[Items]]:
         """Takes the items up to the cut, or as many as make whole steps with `earlier` ones. It gives all ranks'."""

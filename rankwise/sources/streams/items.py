@@ -32,6 +32,11 @@ class Items:
     def __getitem__(self, which: Any) -> "Items":
         return Items(*[None if column is None else column[which] for column in vars(self).values()])
 
+    def __setitem__(self, which: Any, items: "Items") -> None:
+        for name, column in vars(self).items():
+            if column is not None:
+                column[which] = getattr(items, name)
+
     @classmethod
     def none(cls) -> "Items":
         """No items."""

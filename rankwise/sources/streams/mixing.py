@@ -124,9 +124,24 @@ class Mixer:
         return [(share * amount + max(0, own.owed)) / own.mean_amount if share else 0 for share, own in self._sources()]
 
     def choose(
-        self, offers: Sequence[Sequence[Offer]], *, step: float, has_set_steps: bool, rest: float | None
+        self,
+        offers: Sequence[Sequence[Offer]],
+        *,
+        step: float,
+        groups_need: float,
+        has_set_steps: bool,
+        rest: float | None,
     ) -> Choice:
-        """Where to cut the offers. `step` is the examples of one. `rest` is the last choice's, within a buffer."""
+        """Where to cut the offers.
+
+        Args:
+            offers: By rank, then by dataset.
+            step: The examples of an optimizer step.
+            groups_need: The examples with which every group could fill its batches once.
+            has_set_steps: Whether the buffer will be trimmed to whole steps.
+            rest: What the last choice left to do, within one buffer.
+        """
+        least = max(_LEAST_STEPS * step, 2 * groups_need) * self.mean_amount
         by_source = [[own[number] for own in offers] for number in range(len(self.shares))]
         amounts = [[self._amounts(offer.items) for offer in own] for own in by_source]
         active = [number for number, share in enumerate(self.shares) if share]
@@ -142,10 +157,10 @@ class Mixer:
         first_end = min((lasts_until[number] for number in ending), default=math.inf)
         step, left = step * self.mean_amount, self.examples_left * self.mean_amount
         spare = step if has_set_steps else 0  # which is given back, to leave whole steps
-        cut = min(full, max(first_end, _LEAST_STEPS * step) + spare if rest is None else rest)
+        cut = min(full, max(first_end, least) + spare if rest is None else rest)
 
         # A source that has ended sits out the rest of the buffer and makes up for it in the next, if it can.
-        is_near_end = left <= cut + _LEAST_STEPS * step
+        is_near_end = left <= cut + least
         horizon = left if left <= cut else max(cut - spare, cut / 2 if rest is None else -math.inf)
         restarts = []
         for number in ending:

@@ -1,6 +1,6 @@
 """One pass over a stream: hands out each buffer row by row, and brings examples to the rank that needs them."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
 from itertools import dropwhile
@@ -19,14 +19,12 @@ from rankwise.sources.streams.batching import Buffer, BufferRows
 from rankwise.sources.streams.buffers import Buffers
 from rankwise.sources.streams.checkpoint import Place, StreamProgress
 from rankwise.sources.streams.exchange import Exchange
-from rankwise.sources.streams.items import Items
+from rankwise.sources.streams.items import Items, as_column
 from rankwise.state.position import BadExample, Position, Progress, StepInfo
 
 _READ_AHEAD_BY_LOOP = 8  # the most batches that a framework or a wrapper is expected to hold untrained
 _MOST_RECENT_BYTES = 100_000_000
 _ROWS_SENT_AT_ONCE = 8  # few, so that examples in transit take little memory
-
-Held = dict[int, tuple[Any, Any, int]]  # an example, its key and its bytes, by the item's number in the buffer
 
 
 class Planned(NamedTuple):
@@ -40,20 +38,19 @@ class Planned(NamedTuple):
 
 
 class _Rows:
-    """This rank's way through a schedule. It holds the examples that it has read or been sent until their last use."""
+    """One rank's way through a schedule. `held` has the examples that it read or was sent, until their last use."""
 
-    def __init__(self, buffer: Buffer, held: Held, schedule: BufferRows, first_row: int, rank: int) -> None:
-        self.buffer, self.held, self.schedule, self.first_row = buffer, held, schedule, first_row
+    def __init__(self, buffer: Buffer, schedule: BufferRows, first_row: int, rank: int) -> None:
+        self.buffer, self.schedule, self.first_row = buffer, schedule, first_row
+        self.held = buffer.own
         self._rank = rank
         self._batches = schedule.plan.batches(rank, first_row)
         self._sent_until = first_row if len(buffer.starts) > 2 else len(schedule)
 
         members, cells = self.members(range(len(schedule)))
-        rows, ranks = np.divmod(cells, schedule.plan.table.shape[1])
         last_row = np.full(len(buffer.items), -1)
-        np.maximum.at(last_row, members, rows)
-        numbers = np.union1d(np.fromiter(held, np.int64, len(held)), members[ranks == rank])
-        self._by_last_row = numbers[ascending(last_row[numbers] + 1)]
+        np.maximum.at(last_row, members, cells // schedule.plan.table.shape[1])
+        self._by_last_row = ascending(last_row + 1)
         self._last_rows = last_row[self._by_last_row]
         self._released = 0
         self.release(first_row - 1)
@@ -74,9 +71,9 @@ class _Rows:
 
     def release(self, row: int) -> None:
         """Lets go of the examples that no later row needs."""
-        stop = int(np.searchsorted(self._last_rows, row, side="right"))
-        for number in self._by_last_row[self._released : stop].tolist():
-            self.held.pop(number, None)
+        stop = int(np.searchsorted(self._last_rows, row, side="right")) if len(self.held) else 0
+        released = self._by_last_row[self._released : stop]
+        self.held.examples[released], self.held.counts[released] = None, 0
         self._released = max(stop, self._released)
 
     def _send(self, rows: range, exchange: Exchange) -> None:
@@ -86,12 +83,13 @@ class _Rows:
         if (holders == ranks).all():
             return
         leaving = (holders == self._rank) & (ranks != self._rank)
-        parcels: dict[int, Held] = defaultdict(dict)
-        for number, rank in zip(members[leaving].tolist(), ranks[leaving].tolist(), strict=True):
-            example, key, size = self.held[number]
-            parcels[rank][number] = pack(example), key, size
-        for parcel in exchange.send(parcels):
-            self.held.update(parcel)
+        parcels = {}
+        for rank in np.unique(ranks[leaving]).tolist():
+            numbers = members[leaving & (ranks == rank)]
+            examples = as_column([pack(example) for example in self.held.examples[numbers]])
+            parcels[rank] = numbers, replace(self.held[numbers], examples=examples)
+        for numbers, items in exchange.send(parcels):
+            self.held[numbers] = items
 
 
 class StreamPass:
@@ -155,8 +153,8 @@ class StreamPass:
         self._upcoming.close()
         done = rows.schedule.done_before(row)
         schedule = planner.plan(rows.buffer, done, self.exchange, rows=len(rows.schedule) - row)
-        rest = _Rows(rows.buffer, dict(rows.held), schedule, 0, self.context.rank)
-        rows.held.clear()
+        rest = _Rows(rows.buffer, schedule, 0, self.context.rank)
+        rows.held = Items.none()
         self._upcoming = self._with_last_marked(self._from(rest))
 
     def batches_after(self, progress: Progress | None) -> Iterator[Planned]:
@@ -182,7 +180,7 @@ class StreamPass:
         """Batches of one example each, of the same group, from those that this rank has at hand."""
         for rows in dict.fromkeys(rows for _, rows in self._recent):
             groups = rows.buffer.groups
-            for number in list(rows.held):
+            for number in np.flatnonzero(rows.held.counts).tolist():
                 if groups is None or groups.labels[groups.numbers[number]] == like.step.group:
                     yield self._planned(like.step, rows, [number], like.shape)
 
@@ -243,12 +241,13 @@ class StreamPass:
         if len(schedule):
             self.unit = unit_of(buffer.items.lengths)
         first = int(buffer.starts[rank]) if len(buffer.starts) > 2 else 0
-        numbers = np.flatnonzero(own.counts)
-        columns = own.examples[numbers].tolist(), own.keys[numbers].tolist(), own.sizes[numbers].tolist()
-        held = dict(zip((first + numbers).tolist(), zip(*columns, strict=True), strict=True))
+        count = len(buffer.items)
+        nothing, zeros = np.full(count, None), np.zeros(count, dtype=np.int32)
+        held = Items(buffer.items.lengths.copy(), zeros, None, nothing, nothing.copy(), sizes=zeros.astype(np.int64))
+        if len(own):
+            held[first : first + len(own)] = own
         own.examples[:] = None
-        place = self.buffers.with_shapes(buffer.place)
-        return _Rows(buffer._replace(own=Items.none(), place=place), held, schedule, first_row, rank)
+        return _Rows(buffer._replace(own=held, place=self.buffers.with_shapes(buffer.place)), schedule, first_row, rank)
 
     def _saved_schedule(self, buffer: Buffer, saved: Mapping[str, Any], batches: int) -> tuple[BufferRows, int]:
         """The interrupted schedule and its next row if it comes out the same, else a schedule for the rest."""
@@ -302,16 +301,17 @@ class StreamPass:
         return self._planned(step, rows, numbers, schedule.plan.shape(batch_id))
 
     def _planned(self, step: StepInfo, rows: _Rows, numbers: list[int], shape: tuple[int, ...] | None) -> Planned:
-        examples, keys, sizes = zip(*map(rows.held.__getitem__, numbers), strict=True)
-        items, indices, sources = rows.buffer.items, list(keys), None
-        lengths: Floats | None = items.lengths[numbers]
+        items, own = rows.buffer.items, rows.held[np.array(numbers)]
+        indices = keys = own.keys.tolist()
+        lengths: Floats | None = own.lengths
+        sources = None
         if self.buffers.planner.has_ready_batches:
             indices, lengths = [(keys[0], place) for place in range(items.counts[numbers[0]])], None
         elif self.buffers.mixer is not None:
             sources = [self._names[source] for source in rows.buffer.source_of[numbers].tolist()]
             indices = list(zip(sources, keys, strict=True))
         step = replace(step, indices=indices, rows=shape[0] if shape else len(indices), sources=sources)
-        return Planned(step, list(examples), lengths, shape, size=sum(sizes))
+        return Planned(step, own.examples.tolist(), lengths, shape, size=int(own.sizes.sum()))
 
     def _source_amounts(self, rows: _Rows, row: int) -> dict[str, float] | None:
         """For a mix, how much of each source all ranks' batches hold."""

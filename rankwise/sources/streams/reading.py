@@ -264,11 +264,11 @@ class _ShardReader:
 
     def _read_into(self, rows: list[tuple[Any, ...]], opened: Opened) -> bool:
         """Reads to the end of the block or of the chunk's bytes, and says whether the shard has ended."""
-        room = self._shard.chunk_bytes
+        room, read, measured = self._shard.chunk_bytes, opened.read, self._measured
         self._seed(self._position)
         for _ in range(self._position, self._block_end()):
             try:
-                example = opened.read()
+                example = read()
             except StopIteration:
                 if self._unconfirmed is not None:
                     raise self._unconfirmed from None
@@ -278,7 +278,7 @@ class _ShardReader:
                 row = self._failed_row()
             else:
                 self._unconfirmed = None
-                row = self._measured(example)
+                row = measured(example)
             rows.append(row)
             self._position += 1
             room -= row[3]
