@@ -16,7 +16,19 @@ from rankwise import BucketLoader, FixedShapes, PadCollator, TokenMeanLoss
 from tests.accelerate.harness import accelerator_for
 from tests.lightning.harness import Recorder, trainer_for
 from tests.ranks import run_ranks
-from tests.toy import Sequences, collate, flat, lengths_of, loader_for, mean_loss, network, worst_error
+from tests.toy import (
+    Sequences,
+    collate,
+    count_labels,
+    flat,
+    lengths_of,
+    loader_for,
+    mean_loss,
+    network,
+    relative_error,
+    true_gradient,
+    worst_error,
+)
 
 LENGTHS = np.random.default_rng(5).lognormal(5, 1.3, 4000).clip(1, 4000)
 IS_LONG = torch.tensor(np.median(LENGTHS) < LENGTHS, dtype=torch.float64)
@@ -112,7 +124,14 @@ def test_fabric_with_accumulation_and_fillers():
 def test_a_stock_loader_is_weighted_too():
     module = Recorder(lr=0)
     trainer_for(accumulate_grad_batches=2).fit(module, DataLoader(Sequences(lengths_of(50)), 4, collate_fn=collate))
-    assert worst_error([(module.trained, module.gradients)], lengths_of(50)) < 1e-9
+    data = Sequences(lengths_of(50))
+    mean_count = sum(int(count_labels(data[index])) for index in range(50)) * 8 / 50
+    for step, found in enumerate(module.gradients):
+        summed = true_gradient(data, [index for _, at, ids in module.trained if at == step for index in ids])
+        divisor = summed.norm() / found.norm()
+        assert relative_error(found * divisor, summed) < 1e-9
+        # No sample can be taken from such a loader, so the divisor follows its first steps.
+        assert float(divisor) == pytest.approx(mean_count, rel=0.15 if step > 3 else 0.6)
 
 
 def _unweighted():
@@ -120,7 +139,7 @@ def _unweighted():
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0))
     batch = next(batches := iter(accelerate_ext.prepare_loader(accelerator, loader_for(50))))
     accelerator.backward(mean_loss(model, batch))
-    with pytest.raises(RuntimeError, match=r"token_mean\.backward.*count=None"):
+    with pytest.raises(RuntimeError, match=r"TokenMeanLoss.*count=None"):
         optimizer.step()
     as_it_was = flat(p.grad for p in model.parameters())
     optimizer.zero_grad()

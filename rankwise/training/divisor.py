@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rankwise.planning.arrays import Floats
 
@@ -45,7 +46,7 @@ def estimate(steps: Sequence[Sequence[float]]) -> Estimate:
     return Estimate(float(count), math.hypot(error, luck), error * math.sqrt(len(steps)))
 
 
-def goes_by_length(steps: Sequence[Sequence[float]]) -> bool:
+def goes_by_length(steps: ArrayLike) -> bool:
     """Whether length predicts these counts better than the number of examples does."""
     terms, by_examples, by_length = np.transpose(steps)
     # Where both fit, rounding must not choose, as it differs with the ranks.
@@ -54,7 +55,7 @@ def goes_by_length(steps: Sequence[Sequence[float]]) -> bool:
 
 def _terms_and_sizes(steps: Sequence[Sequence[float]]) -> tuple[Floats, Floats]:
     table = np.asarray(steps, dtype=np.float64)
-    return table[:, 0], table[:, 2 if goes_by_length(table) else 1]  # type: ignore[arg-type]
+    return table[:, 0], table[:, 2 if goes_by_length(table) else 1]
 
 
 def _misfit(terms: Floats, sizes: Floats) -> float:

@@ -115,9 +115,11 @@ def _planned_batches(
     # With no process group to join the ranks' counts, each must count all of them.
     ranks = [rank] if world_size() >= replicas else list(range(replicas))
     accumulation = step.after.accumulation or 1
-    wanted = [] if step.filler else [(-1, step.indices, plan.shape(plan.table[step.progress.row - 1, rank]))]  # type: ignore[attr-defined]
+    progress: Any = step.progress
+    in_hand = plan.table.item(progress.row - 1, rank)
+    wanted = [] if step.filler else [(-1, step.indices, plan.shape(in_hand))]
     for number in chosen:
-        ids = plan.table[number * accumulation : (number + 1) * accumulation, ranks].ravel()
+        ids = plan.table[number * accumulation : (number + 1) * accumulation, ranks].ravel().tolist()
         wanted += [(number, plan.batch(own).tolist(), plan.shape(own)) for own in ids if own >= plan.fillers]
     made = read_out_of_turn(loader, [(indices, shape) for _, indices, shape in wanted], epoch=step.epoch)
     with closing(made):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankwise.planning import PlanOptions
-from rankwise.planning.arrays import Floats
+from rankwise.planning.arrays import Bools, Floats
 from rankwise.planning.cost import users_costs
 
 # The columns of a batch's work. The first four are those of `TimeRates`.
@@ -79,7 +79,7 @@ def _least_relative_error(work: Floats, seconds: Floats) -> Floats:
     return np.linalg.lstsq(design / scales, np.ones(len(seconds)), rcond=_EXACT)[0] / scales
 
 
-def _on_time(work: Floats, seconds: Floats) -> Floats:
+def _on_time(work: Floats, seconds: Floats) -> Bools:
     """Leaves out the batches that compiled a new shape, or that other work on the machine held up."""
     kept = np.ones(len(seconds), dtype=bool)
     for _ in range(2):

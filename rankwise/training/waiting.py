@@ -115,8 +115,8 @@ def _match_ranks(loader: Loader[Any], timed: list[_Timed], *, is_last_look: bool
 
 
 def _is_precise(readings: Floats) -> bool:
-    model, pooled = _pooled_fit(readings, _ANY_COST), np.count_nonzero(readings[..., -1])
-    return model is not None and pooled >= _FEWEST_POOLED and model.misfit <= _PRECISION * np.sqrt(pooled)
+    model, pooled = _pooled_fit(readings, _ANY_COST), int(np.count_nonzero(readings[..., -1]))
+    return model is not None and pooled >= _FEWEST_POOLED and model.misfit <= _PRECISION * pooled**0.5
 
 
 def _rates(readings: Floats, options: PlanOptions) -> tuple[list[float] | None, str]:

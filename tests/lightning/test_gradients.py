@@ -96,14 +96,23 @@ def test_a_data_ring_gives_the_dataloader_rank_and_the_weights():
     assert worst_error(ranks, lengths_of(50)) < 1e-9
 
 
+class Profiled(Recorder):
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 2:  # the second optimizer step
+            self.profile = torch.profiler.profile()
+            self.profile.start()
+
+    def on_train_end(self):
+        self.profile.stop()
+
+
 def _collectives():
     weights.is_on_host = lambda terms: False
     counts = []
     for count in (None, count_labels):
         trainer = trainer_for(2, [TokenMeanLoss(count)], accumulate_grad_batches=2)
-        with torch.profiler.profile() as profile:
-            trainer.fit(Recorder(), loader_for(350))
-        events = [event.name for event in profile.events()]
+        trainer.fit(module := Profiled(), loader_for(350))
+        events = [event.name for event in module.profile.events()]
         counts.append((sum(name.startswith("c10d::") for name in events), events.count("aten::item")))
     return counts, trainer.global_step
 
@@ -111,9 +120,9 @@ def _collectives():
 def test_after_the_first_step_it_waits_for_no_collective_and_reads_no_tensor():
     (without, with_weights), steps = run_ranks(_collectives, 2)[0]
     assert steps > 20
-    measuring, in_the_background = 2, steps + -(-steps // 10)  # each step's counts, and every tenth step's loss
-    assert with_weights[0] - without[0] == measuring + in_the_background
-    assert with_weights[1] - without[1] < 5
+    in_the_background = (steps - 1) + (steps - 1) // 10  # each step's counts, and every tenth step's loss
+    assert with_weights[0] - without[0] == in_the_background
+    assert with_weights[1] == without[1]
 
 
 class Skipping(Recorder):

@@ -9,15 +9,17 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
 
 import accelerate_ext
-from rankwise import BucketLoader, FixedShapes, Mix, TokenMeanLoss
+from lightning_ext import Bucketing
+from rankwise import BucketLoader, FixedShapes, Mix, StreamBucketLoader, TokenMeanLoss
 from rankwise.training import timer
 from tests.accelerate.harness import accelerator_for
 from tests.lightning.harness import Recorder, SaveEachBatch, trainer_for
 from tests.ranks import run_ranks
 from tests.test_read_ahead import ReadInThread
-from tests.toy import epoch_ids, ids_in, loader_for, mean_loss, network
+from tests.toy import Sequences, collate, epoch_ids, ids_in, loader_for, mean_loss, network
 from tests.tuning.clock import TEXT, Clock
 
 LENGTHS = np.random.default_rng(0).lognormal(4.5, 0.9, 9000).clip(4, 1024).astype(int)
@@ -68,7 +70,10 @@ def seconds_for_an_example(ranks, cost, lengths=LENGTHS, start=54):
 
 
 def by_hand(world, lengths=LENGTHS, **options):
-    return [list(loader_of(lengths, num_replicas=world, rank=rank, **options)) for rank in range(world)]
+    loaders = [loader_of(lengths, num_replicas=world, rank=rank, **options) for rank in range(world)]
+    for loader in loaders:
+        TokenMeanLoss(loader, count="examples")
+    return [list(loader) for loader in loaders]
 
 
 def length_for(attention):
@@ -88,7 +93,7 @@ def test_it_is_as_fast_as_the_best_value_set_by_hand(options):
     for share, ranks in zip(shares, zip(*run_ranks(_at_each_share, 4, shares, options), strict=True), strict=True):
         batches, cost = [own for own, _ in ranks], Clock(length_for(share)).cost
         assert ids_in(ids for own in batches for ids in own) == list(range(len(LENGTHS)))
-        assert {len(own) for own in batches} == {len(loader_of(num_replicas=4, rank=0, **options))}
+        assert {len(own) for own in batches} == {len(by_hand(4, **options)[0])}
         values = [None, *(length_for(share) * factor for factor in (0.5, 1, 2))]
         best = min(seconds_for_an_example(by_hand(4, quadratic_length=value, **options), cost) for value in values)
         assert best / seconds_for_an_example(batches, cost) >= 0.97, (length_for(share), ranks[0][1])
@@ -126,34 +131,44 @@ def test_it_follows_a_cubic_cost_and_the_users_own():
     assert best / seconds_for_an_example([own for own, _ in with_cost], transducer, SIDES) >= 0.97
 
 
-def _resumed_and_read_ahead():
-    def make(mixed):
-        if not mixed:
-            return loader_of(TEXT, batch_size=8, quadratic_length="auto")
-        mix = Mix({"a": range(2000), "b": range(2000, 2500)}, lengths={"a": TEXT[:2000], "b": TEXT[2000:]})
-        return BucketLoader(mix, mix.lengths, batch_size=8, quadratic_length="auto", collate_fn=list, seed=0)
+class Indices(IterableDataset):
+    def __iter__(self):
+        return iter(range(len(TEXT)))
 
-    for mixed in (False, True):
-        loader, states = make(mixed), {}
+
+def _resumed_and_read_ahead():
+    def make(kind):
+        options = {"batch_size": 8, "quadratic_length": "auto", "collate_fn": list, "seed": 0}
+        if kind == "stream":
+            return StreamBucketLoader(Indices(), length=TEXT.item, sharded=False, buffer_size=600, **options)
+        mix = Mix({"a": range(2000), "b": range(2000, 2500)}, lengths={"a": TEXT[:2000], "b": TEXT[2000:]})
+        return BucketLoader(mix if kind == "mix" else range(len(TEXT)), TEXT, **options)
+
+    epochs = []
+    for kind in ("indexed", "mix", "stream"):
+        loader, states = make(kind), {}
         keep = lambda number: states.update({number: json.dumps(loader.state_dict())})  # noqa: B023, E731
         whole, _ = train(loader, Clock(50), TEXT, after_batch=keep)
         measured_at = json.loads(states[100])["measured_time"]["from_step"]
-        unmeasured, _ = train(make(mixed), Clock(), TEXT)
+        unmeasured, _ = train(make(kind), Clock(), TEXT)
+        assert len(whole) == len(unmeasured)
+        epochs.append(whole)
         assert whole[:measured_at] == unmeasured[:measured_at]
         assert whole[measured_at:] != unmeasured[measured_at:]
         for number in (measured_at, measured_at + 1, 100):
-            resumed = make(mixed)
+            resumed = make(kind)
             resumed.load_state_dict(json.loads(states[number]))
             assert train(resumed, Clock(5000), TEXT) == (whole[number:], "")
     wrap = lambda loader: ReadInThread(loader, depth=1 + 3 * dist.get_rank())  # noqa: E731
     ahead = BucketLoader(torch.arange(len(TEXT)), TEXT, batch_size=8, quadratic_length="auto")
     batches, printed = train(ahead, Clock(50), TEXT, wrap=wrap)
-    return [batch.tolist() for batch in batches], printed
+    return [*epochs, [batch.tolist() for batch in batches]], printed
 
 
 def test_it_is_saved_and_holds_behind_a_prefetcher():
     ranks = run_ranks(_resumed_and_read_ahead, 2)
-    assert ids_in(ids for own, _ in ranks for ids in own) == list(range(len(TEXT)))
+    for first, second in zip(ranks[0][0], ranks[1][0], strict=True):
+        assert ids_in(first + second) == list(range(len(TEXT)))
     assert "quadratic_length=50 " in ranks[0][1]
 
 
@@ -231,6 +246,30 @@ def test_lightning_and_accelerate(tmp_path):
     assert printed[0].count("give quadratic_length=30 ") == 2
 
 
+def _under_the_one_line():
+    stock = DataLoader(Sequences(TEXT[:403]), batch_size=4, shuffle=True, drop_last=True, collate_fn=collate)
+    line = {"lengths": TEXT[:403], "count": "labels", "quadratic_length": "auto"}
+    timer.time, module, trained = Clock(30), Attending(), []
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        trainer_for(2, [Bucketing(**line)], bucketing=False, weighted=False, max_epochs=2).fit(module, stock)
+        accelerator = accelerator_for(2)
+        model, loader = accelerator.prepare(network()), accelerate_ext.prepare_loader(accelerator, stock, **line)
+        for epoch in range(2):
+            for batch in loader:
+                timer.time.forward(batch)
+                accelerator.backward(mean_loss(model, batch))
+                trained.append((epoch, 0, batch["id"].tolist()))
+    return module.trained, trained, output.getvalue()
+
+
+def test_the_one_line_keeps_the_scripts_steps():
+    *frameworks, printed = zip(*run_ranks(_under_the_one_line, 2, init=False), strict=True)
+    for ranks in frameworks:
+        assert epoch_ids(ranks, 0) == epoch_ids(ranks, 1) == list(range(403))
+        assert {len(own) for own in ranks} == {100}
+    assert printed[0].count("give quadratic_length=30 ") == 2
+
+
 def _backward_under_ddp():
     """The clock moves far where DDP waits for the other ranks: in a callback that its gradient hooks queue."""
     model, clock = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)), Clock()
@@ -257,7 +296,7 @@ def test_the_timer_holds_both_passes_and_not_the_wait_after_them():
 def test_ranks_that_cannot_agree_keep_their_batches(monkeypatch):
     monkeypatch.setattr(timer, "time", None)
     batches, printed = train(loader_of(batch_size=16, quadratic_length="auto", num_replicas=8, rank=0), Clock(100))
-    assert batches == list(loader_of(batch_size=16, num_replicas=8, rank=0))
+    assert batches == by_hand(8, batch_size=16)[0]
     assert "quadratic_length=100 " in printed
 
 
