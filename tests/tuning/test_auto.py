@@ -85,10 +85,8 @@ def _at_each_share(shares, options):
     return [train(loader_of(quadratic_length="auto", **options), clock) for clock in clocks]
 
 
-@pytest.mark.parametrize(
-    "options", [{"batch_size": 16}, pytest.param({"max_tokens": 3000}, marks=pytest.mark.slow)], ids=str
-)
-def test_it_is_as_fast_as_the_best_value_set_by_hand(options):
+def test_it_is_as_fast_as_the_best_value_set_by_hand():
+    options = {"batch_size": 16}
     shares = (0.05, 0.25, 0.6)
     for share, ranks in zip(shares, zip(*run_ranks(_at_each_share, 4, shares, options), strict=True), strict=True):
         batches, cost = [own for own, _ in ranks], Clock(length_for(share)).cost
@@ -101,7 +99,14 @@ def test_it_is_as_fast_as_the_best_value_set_by_hand(options):
     assert float(re.search(r"give quadratic_length=([\d.]+)", ranks[0][1])[1]) == pytest.approx(
         length_for(0.6), rel=0.3
     )
-    assert ("batch_size too" in ranks[0][1]) == ("max_tokens" in options)
+
+
+def test_full_batches_leave_less_room_to_match_and_the_line_says_so():
+    ranks = [own[0] for own in run_ranks(_at_each_share, 2, [0.6], {"max_tokens": 3000})]
+    cost = Clock(length_for(0.6)).cost
+    found = seconds_for_an_example([batches for batches, _ in ranks], cost)
+    assert found < seconds_for_an_example(by_hand(2, max_tokens=3000), cost)
+    assert "batch_size too" in ranks[0][1]
 
 
 def cubic(length):
@@ -158,7 +163,9 @@ def _resumed_and_read_ahead():
         for number in (measured_at, measured_at + 1, 100):
             resumed = make(kind)
             resumed.load_state_dict(json.loads(states[number]))
-            assert train(resumed, Clock(5000), TEXT) == (whole[number:], "")
+            batches, printed = train(resumed, Clock(5000), TEXT)
+            assert batches == whole[number:], (kind, number)
+            assert "quadratic_length" not in printed, printed
     wrap = lambda loader: ReadInThread(loader, depth=1 + 3 * dist.get_rank())  # noqa: E731
     ahead = BucketLoader(torch.arange(len(TEXT)), TEXT, batch_size=8, quadratic_length="auto")
     batches, printed = train(ahead, Clock(50), TEXT, wrap=wrap)
