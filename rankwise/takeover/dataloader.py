@@ -3,18 +3,21 @@
 from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from rankwise.lengths.cache import compute_lengths
+from rankwise.loading.loader import Loader
 from rankwise.loading.stream_loader import StreamBucketLoader
 from rankwise.planning import as_lengths
 from rankwise.planning.arrays import Ints
 from rankwise.sources.indexable import check_one_length_each
 from rankwise.sources.mix import Mix
+from rankwise.sources.streams.source import StreamSource
 from rankwise.sources.workers import WorkerOptions
+from rankwise.takeover.memory import limits_for_stream
 from rankwise.takeover.options import Lengths, same_length
 from rankwise.takeover.randomness import fixed_randomness
 from rankwise.takeover.samplers import Sampling, check_makes_batches, check_plain_dataloader, read_batch_sampler
@@ -153,10 +156,12 @@ def _of_stream(
         )
     if options.get("step_tokens") is not None:
         return Takeover(StreamBucketLoader(dataset, length=length, **options), None)
-    # A stream cannot be read just to try the collator. With no more rows than before, any collator's batches fit.
-    if options.get("max_tokens") is None:
-        options.setdefault("max_batch_size", stock.batch_size)
-    return Takeover(StreamBucketLoader(dataset, length=length, batch_size=stock.batch_size, **options), stock)
+    loader: Loader[Any] = StreamBucketLoader(dataset, length=length, batch_size=stock.batch_size, **options)
+    source = cast(StreamSource, loader.source)
+    assert source.options is not None
+    if source.options.max_tokens is None:  # with it, the accumulation is settled before the collator can be tried
+        source.limits_for = partial(limits_for_stream, loader.collate_fn, source.options)
+    return Takeover(loader, stock)
 
 
 def _stated_examples(stream: Any, replicas: int, *, is_sharded: bool | None) -> int | None:

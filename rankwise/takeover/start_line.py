@@ -23,7 +23,7 @@ def start_line(takeover: Takeover) -> str:
     if stock is None:
         sentences = ["step_tokens sizes the optimizer steps, in place of the DataLoader's batch size."]
     elif stock.batches is None:
-        sentences = [f"kept batches of {stock.batch_size} examples{ranks}, now of like length."]
+        sentences = [f"kept batches{ranks} at a mean of {stock.batch_size} examples, now of like length."]
     else:
         sentences = [_steps_kept(takeover, stock.batches, ranks)]
         if _pads_to_longest(takeover):

@@ -1,7 +1,7 @@
 """Builds a loader that takes as many steps as a stock loader would."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -11,13 +11,10 @@ from rankwise.loading.bucket_loader import BucketLoader
 from rankwise.loading.loader import Loader
 from rankwise.loading.step_size import recount
 from rankwise.planning import as_lengths
-from rankwise.planning.arrays import Floats, divide_up
-from rankwise.planning.cost import example_memory
+from rankwise.planning.arrays import divide_up
 from rankwise.sources.indexable import check_indexable, check_one_length_each
 from rankwise.takeover.collator import Padding, probe_collator
-
-# A row that is taken to hold this many times the longest length makes memory go by rows alone.
-_ROWS_ALONE = 2**16
+from rankwise.takeover.memory import limits_for_padding
 
 
 @dataclass(frozen=True)
@@ -88,48 +85,19 @@ def keep_steps(dataset: Any, lengths: ArrayLike, stock: StockEpoch, **options: A
     padding = probe_collator(dataset, lengths, options.get("collate_fn") or default_collate)
     if padding.packs and options.get("buckets") is None:
         options.setdefault("packed", True)
-    row_length = _count_padding(padding, options)
     if options.get("step_tokens") is not None:
-        loader: Loader[Any] = BucketLoader(dataset, lengths, **options)
-        loader.source.revise(row_length=row_length)
-        return Takeover(loader, None, padding)
-    if stock.batches == 0:
+        takeover = Takeover(BucketLoader(dataset, lengths, **options), None, padding)
+    elif stock.batches == 0:
         raise ValueError(
             f"With drop_last=True the {len(lengths)} examples fill no batch of {stock.batch_size} on every rank, so "
             "an epoch would have no steps. Lower the batch size, or leave drop_last out."
         )
-    loader = BucketLoader(dataset, lengths, batch_size=stock.batch_size, **options)
-    loader.source.revise(epoch_batches=stock.batches, row_length=row_length)
-    if options.get("packed") and not padding.follows_lengths:
-        return Takeover(loader, stock, padding)  # one row of a fixed length, which is limited by its tokens
-    _count_rows(loader, lengths, padding)
-    notes = ["The collator's batches do not shrink with their lengths, so they are limited by their rows."]
-    return Takeover(loader, stock, padding, [] if padding.follows_lengths else notes)
-
-
-def _count_padding(padding: Padding, options: dict[str, Any]) -> float:
-    """Has the planner count the tokens that the collator adds: by a `cost` in `options`, or the returned row length."""
-    if any(options.get(name) for name in ("cost", "buckets", "packed")):
-        return 0  # these say what is padded to
-    if not padding.follows_lengths and (options.get("step_tokens") is None or options.get("max_tokens") is None):
-        return 0
-    if padding.multiple > 1 and options.get("quadratic_length") in (None, "auto"):
-        options["cost"] = padding.padded_length
-        return 0
-    return padding.multiple - 1 + padding.added
-
-
-def _count_rows(loader: Loader[Any], lengths: Floats, padding: Padding) -> None:
-    """Has the planner count what a row holds whatever its length: an image, or all of it at a fixed length."""
-    options = loader.source.options
-    assert options is not None
-    longest = float(example_memory(lengths, replace(options, max_tokens=None)).max()) or 1
-    row_length = padding.row_length
-    if not padding.follows_lengths:
-        longest = longest if options.cost else max(longest, padding.multiple)
-        row_length = _ROWS_ALONE * longest
-    max_tokens = options.max_tokens
-    if isinstance(max_tokens, float):
-        # The user's limit is in tokens. It still allows as many of the longest rows, and no batch of more tokens.
-        max_tokens += row_length * max(1, max_tokens // longest)
-    loader.source.revise(row_length=options.row_length + row_length, max_tokens=max_tokens)
+    else:
+        takeover = Takeover(BucketLoader(dataset, lengths, batch_size=stock.batch_size, **options), stock, padding)
+        takeover.loader.source.revise(epoch_batches=stock.batches)
+        if not padding.follows_lengths and not options.get("packed"):
+            takeover.notes.append("The collator's batches do not shrink with their lengths, so rows limit them.")
+    source = takeover.loader.source
+    assert source.options is not None
+    source.revise(**limits_for_padding(padding, lengths, source.options))
+    return takeover
