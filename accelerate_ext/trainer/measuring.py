@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from rankwise.planning import as_lengths
 from rankwise.planning.arrays import Floats, Ints
+from rankwise.progress import print_once
 from rankwise.sources.mix import Mix
 from rankwise.sources.pieces import Pieces
 from rankwise.sources.workers import Examples, read_examples
@@ -23,6 +25,7 @@ Lengths = ArrayLike | str | Callable[[Any], Any]
 Collator = Callable[[list[Any]], Any]
 
 _ROWS_AT_ONCE = 256
+_LONG_WAIT = 30  # seconds of measuring, over which the user is told why training has not begun
 _MOST_STAND_INS = 100
 _ARROW_ROWS_AT_ONCE = 10_000
 
@@ -121,9 +124,15 @@ def measure(dataset: Any, length: CollatedLength) -> tuple[Floats, Ints]:
 def apply_to_rows(dataset: Any, length: Callable[[Any], Any], indices: Sequence[int]) -> Floats:
     """`length` of the examples at these indices."""
     lengths: list[Any] = []
+    began = time.monotonic()
     with fixed_randomness():
         for start in range(0, len(indices), _ROWS_AT_ONCE):
             lengths += map(length, read_rows(dataset, list(indices[start : start + _ROWS_AT_ONCE])))
+            if start == 0 and (left := (time.monotonic() - began) * (len(indices) / len(lengths) - 1)) > _LONG_WAIT:
+                print_once(
+                    f"rankwise: measuring {len(indices):,} examples may take about {left:.0f} seconds. To save that, "
+                    "give the trainer lengths=: an array, or a column of numbers. Data with images needs two each."
+                )
     return as_lengths(lengths)
 
 

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Trainer
 
 from accelerate_ext import BucketTrainer, FixedShapes, Mix, PadCollator, bucketed
+from accelerate_ext.trainer import measuring
 from accelerate_ext.trainer.figures import LossSum
 from accelerate_ext.trainer.losses import TrainerCount
 from tests.trainers.harness import (
@@ -67,6 +68,13 @@ def test_what_the_collator_adds_is_measured_or_caught():
         assert max(ids.numel() for ids in batches) <= 64
     with pytest.raises(ValueError, match="far over max_tokens=64"):
         train(trainer_for(llama(), texts(30), arguments(per_device_train_batch_size=10), lengths=[6] * 30))
+
+
+def test_a_long_measuring_is_announced(monkeypatch, capsys):
+    for seconds, is_announced in ((0.1, False), (60, True)):
+        monkeypatch.setattr(measuring, "time", SimpleNamespace(monotonic=iter([0, seconds]).__next__))
+        measuring.apply_to_rows(["ab"] * 768, len, range(768))
+        assert ("768 examples may take about 120 seconds" in capsys.readouterr().out) == is_announced
 
 
 def test_fixed_shapes_hold_for_rows_that_are_dicts():
