@@ -92,6 +92,8 @@ def test_a_batch_holds_one_group_through_a_resume_on_other_ranks(kind, name):
         assert all(len({group for _, group, _ in row}) == 1 for row in rows)
     if name == "cost":
         assert max(joint_size(PAIRS[batch]) for batch in real) <= 100_000
+    if name == "full":
+        assert max(Counter(LABELS[batch[0]] for batch in real if len(batch) != 6).values()) == 1
 
 
 def test_a_mix_groups_by_its_sources():
