@@ -137,6 +137,23 @@ def test_synced_groups_of_ten_rows_need_few_fillers(options, ranks):
     assert not np.ptp(groups_by_row(plan, groups), axis=1).any()
 
 
+class SomeUnreadable:
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        if index % 11 == 0:
+            raise OSError("unreadable")
+        return index
+
+
+def test_the_filler_for_a_batch_of_bad_examples_is_of_its_group():
+    options = {"groups": np.arange(100) % 4, "sync_groups": True, "batch_size": 1, "skip_bad_examples": 0.3}
+    rows = rows_of(job(2, SomeUnreadable(), LENGTHS[:100], **options))
+    assert examples_of(rows) == [index for index in range(100) if index % 11]
+    assert all(len({example % 4 for batch, _ in row for example in batch}) == 1 for row in rows)
+
+
 class Heads(torch.nn.Module):
     """A shared layer, and a head for each group."""
 
