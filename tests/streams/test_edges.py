@@ -68,6 +68,26 @@ def test_a_new_loader_goes_on_from_an_epoch_that_was_cut_short_if_its_data_is_th
     assert ids_in((before if not first else []) + take(later)) == list(range(first, first + 100))
 
 
+def test_a_new_loader_goes_on_with_the_same_iterator():
+    numbers = iter(range(1000))
+    earlier, later = (shard_loader(numbers, sharded=False) for _ in range(2))
+    take(earlier, 3)
+    later.continue_from(earlier)
+    assert ids_in(take(later))[-900:] == list(range(100, 1000))
+
+
+def test_only_the_source_that_has_changed_starts_afresh_under_a_new_loader(capsys):
+    def make(first):
+        parts = {"same": Numbers(range(100)), "other": Numbers(range(first, first + 100))}
+        return shard_loader(Mix(parts, weights={"same": 1, "other": 1}, epoch_size=100), sharded=False)
+
+    earlier, later = make(1000), make(2000)
+    take(earlier)
+    later.continue_from(earlier)
+    assert ids_in(take(later)) == [*range(50, 100), *range(2000, 2050)]
+    assert "'other' gives other examples" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "name",
     ["{}/day={}/part-0.jsonl".format, lambda root, day: {"cuts": [f"{root}/{day}/cuts.gz"]}, "host/get?{1}".format],
@@ -217,6 +237,17 @@ def test_an_object_that_can_be_read_both_ways_is_shuffled_and_whole(kind):
     assert max(ids_in(epochs[0][:4])) > 100
     before = take(loader, 5)
     assert ids_in(before + take(resumed(shard_loader(kind(), sharded=False), saved(loader)))) == list(range(200))
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_such_an_object_resumes_as_an_earlier_release_read_it(version):
+    """Each release wrote its state after `take(shard_loader(Rows(), sharded=False), 9)`."""
+    fixture = json.loads((Path(__file__).parent / "both_ways.json").read_text())[version]
+    first = resumed(shard_loader(Rows(), sharded=False), fixture["state"])
+    before = take(first, 9)
+    second = resumed(shard_loader(Rows(), sharded=False), saved(first))
+    assert ids_in(fixture["trained"] + before + take(second)) == list(range(200))
+    assert max(ids_in(take(second, 4))) > 100
 
 
 @pytest.mark.parametrize("is_closed", [True, False])

@@ -192,6 +192,15 @@ def read_place(saved: Mapping[str, Any]) -> Place:
         ) from error
 
 
+def as_changed(saved: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """A place's entries, with one dataset marked as other data than any that a loader can have."""
+    sources = [
+        [own_name, {**own, "data": [None, own["data"][1]]} if own_name == name else own]
+        for own_name, own in saved["stream"]["sources"]
+    ]
+    return {**saved, "stream": {**saved["stream"], "sources": sources}}
+
+
 def explain_not_repeated(error: NotRepeatedError, saved: Mapping[str, Any], *, workers: int) -> PositionError:
     """The error for a stream that gave other examples than were saved. `workers` is how many read it now."""
     what = "The stream" if error.shard is None else f"Shard {error.shard}"

@@ -24,8 +24,9 @@ class StreamError(RuntimeError):
 class NotRepeatedError(Exception):
     """A shard gave other examples than it had when the position was saved. Users get a `PositionError` for it."""
 
-    def __init__(self, shard: int | None = None) -> None:
-        super().__init__(shard)
+    def __init__(self, stream: int = 0, shard: int | None = None) -> None:
+        super().__init__(stream, shard)
+        self.stream = stream
         self.shard = shard
 
 

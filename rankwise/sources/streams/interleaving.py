@@ -115,7 +115,7 @@ class _Queue:
 
     def not_repeated(self) -> NotRepeatedError:
         """The error for a shard that gives other examples than were saved."""
-        return NotRepeatedError(self.cursor.shard if self._worker is None else None)
+        return NotRepeatedError(self.shard.stream, self.cursor.shard if self._worker is None else None)
 
     def _receive(self) -> None:
         self.open()

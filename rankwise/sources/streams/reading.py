@@ -367,7 +367,7 @@ class _ShardReader:
         return StreamError(f"Reading or measuring {name} failed:\n{traceback.format_exc()}")
 
     def _not_repeated(self) -> NotRepeatedError:
-        return NotRepeatedError(None if self._stream.shards is None else self._shard.cursor.shard)
+        return NotRepeatedError(self._shard.stream, None if self._stream.shards is None else self._shard.cursor.shard)
 
 
 def cannot_be_batched(name: str, error: ValueError) -> StreamError:

@@ -12,6 +12,7 @@ import torch
 
 from rankwise.planning import PlanOptions
 from rankwise.planning.arrays import Floats, Ints
+from rankwise.progress import print_once
 from rankwise.sources.base import Batches, ReadContext, Source
 from rankwise.sources.batch_maker import BatchMaker, BatchRequest, MadeBatch
 from rankwise.sources.contents import pack
@@ -21,7 +22,7 @@ from rankwise.sources.row_order import without_order
 from rankwise.sources.streams.accumulation import accumulation_for
 from rankwise.sources.streams.batching import READY_BATCHES, BufferPlanner
 from rankwise.sources.streams.buffers import Buffers, at_openings
-from rankwise.sources.streams.checkpoint import Place, StreamProgress, explain_not_repeated, read_place
+from rankwise.sources.streams.checkpoint import Place, StreamProgress, as_changed, explain_not_repeated, read_place
 from rankwise.sources.streams.exchange import Exchange, NotRepeatedError, as_on_first_process, open_exchange
 from rankwise.sources.streams.items import Items
 from rankwise.sources.streams.layout import Layout, is_read_once
@@ -95,7 +96,7 @@ class StreamSource(Source):
         return {**super().settings(context), **workers, "groups": self._has_groups}
 
     def accumulation(self, context: ReadContext) -> int:
-        options = replace(self.options or READY_BATCHES, measured_time=None, loss_unit=None)
+        options = replace(self.options or READY_BATCHES, measured_time=None, loss_unit=None, epoch_batches=None)
         key = repr((options.settings(), context.replicas, context.accumulation, context.kept))
         if key not in self._accumulations:
             self._accumulations[key] = accumulation_for(
@@ -147,18 +148,32 @@ class StreamSource(Source):
     def read(self, position: Position, context: ReadContext) -> Batches:
         with open_exchange(context.replicas, context.rank) as exchange:
             has_begun = False
-            try:
-                with closing(self._read(position, context, exchange)) as batches:
-                    for batch in batches:
-                        has_begun = True
-                        yield batch
-            except PositionError as error:  # it is raised on all ranks
-                if has_begun:
-                    raise
-                # A new loader may well hold other data than the one that it replaces.
-                if not position.saved().get("stream", {}).get("inherited"):
-                    context.restart_or_raise(error, position.epoch)
-                yield from self._read(replace(position, progress=None), context, exchange)
+            while True:
+                try:
+                    with closing(self._read(position, context, exchange)) as batches:
+                        for batch in batches:
+                            has_begun = True
+                            yield batch
+                    return
+                except NotRepeatedError as error:  # it is raised on all ranks
+                    saved = position.saved()
+                    problem = explain_not_repeated(error, saved, workers=self.layout.reading_workers(context))
+                    if has_begun or not saved:
+                        raise problem from None
+                    position = replace(position, progress=self._afresh(error, problem, position, context))
+
+    def _afresh(
+        self, error: NotRepeatedError, problem: PositionError, position: Position, context: ReadContext
+    ) -> Progress | None:
+        """The record to go on from, where a dataset gives other examples than were saved."""
+        saved, name = position.saved(), list(self.layout.streams)[error.stream]
+        if not _place_in(saved).is_inherited:
+            context.restart_or_raise(problem, position.epoch)
+            return None
+        # A new loader may well hold other data than the one that it replaces.
+        if self.layout.is_mix:
+            print_once(f"rankwise: {name!r} gives other examples than under the last loader, so it starts afresh.")
+        return SavedProgress(as_changed(saved, name))
 
     @property
     def _has_groups(self) -> bool:
@@ -166,7 +181,9 @@ class StreamSource(Source):
 
     @property
     def _planning_options(self) -> PlanOptions:
-        return READY_BATCHES if self.options is None else replace(self.options, **self._limits or {})
+        return (
+            READY_BATCHES if self.options is None else replace(self.options, epoch_batches=None, **self._limits or {})
+        )
 
     def _learn_limits(self, own: Items, exchange: Exchange) -> PlanOptions:
         """All ranks take the answer of the first that holds examples."""
@@ -193,8 +210,6 @@ class StreamSource(Source):
                         may_go_on = not step.last or is_mix
                         raise
             may_go_on = is_mix
-        except NotRepeatedError as error:
-            raise explain_not_repeated(error, position.saved(), workers=self.layout.reading_workers(context)) from None
         finally:
             self._shapes = stream_pass.buffers.planner.shapes
             if may_go_on and not context.evaluation and times_closed == self._times_closed:
@@ -268,7 +283,9 @@ class StreamSource(Source):
             return list(place.streams)
         identities = self.layout.identities(context)
         saved = {name: [self.layout.renamed(own[0]), own[1]] for name, own in place.identities.items()}
-        return [name for name in place.streams if saved[name] == identities.get(name)]
+        same = [name for name in place.streams if saved[name] == identities.get(name)]
+        # Looking for the place would use up an iterator, which may be the replaced loader's own and be there already.
+        return [name for name in same if not (place.is_inherited and is_read_once(self.layout.streams[name].dataset))]
 
     def _start_between_buffers(
         self, buffers: Buffers, place: Place, saved: Mapping[str, Any], unchanged: list[str], epoch: int
