@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,8 @@ _SPARES = 128
 _SPARES_OF_A_GROUP = 32
 
 
-class _Spares(NamedTuple):
+@dataclass(frozen=True)
+class _Spares:
     """Examples from all over the dataset, shortest first, of which a worker may make a filler."""
 
     groups: Ints | None

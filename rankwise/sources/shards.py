@@ -95,5 +95,5 @@ def _name(shard: Any, *, depth: int) -> Any:
         return [_name(getattr(shard, field.name, None), depth=depth) for field in dataclasses.fields(shard)]
     if isinstance(shard, Integral):
         return int(shard)
-    path = getattr(shard, "path", None)
-    return _name(path, depth=depth) if isinstance(path, (str, os.PathLike)) else None
+    own_path = getattr(shard, "path", None)
+    return _name(own_path, depth=depth) if isinstance(own_path, (str, os.PathLike)) else None

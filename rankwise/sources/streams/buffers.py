@@ -230,7 +230,7 @@ class Buffers:
         flat = [points for own in choice.points for points in own]
         points = np.concatenate(flat)
         order = np.argsort(points, kind="stable")
-        count = int(min(np.count_nonzero((points <= choice.cut + 1e-6) & (points < math.inf)), most))
+        count = int(min(int(np.count_nonzero((points <= choice.cut + 1e-6) & (points < math.inf))), most))
         planner = self.planner
         if earlier is not None and count < most and (planner.has_set_steps or planner.has_ready_batches):
             offered = [self._labelled(offer.items, source) for own in offers for source, offer in enumerate(own)]

@@ -270,12 +270,13 @@ def _stream_state(entries: Mapping[str, Any], states: Any) -> StreamState:
 
 
 def _from_version_1(saved: Mapping[str, Any]) -> Place:
-    def span(worker: int, read: int, ended: bool, state: Any) -> Span:
+    def span(worker: int, start: Sequence[Any], state: Any) -> Span:
+        read, ended = start
         states = None if state is None else {"dataset": state}
         return Span(Cursor(worker, read=read, ended=ended, state=states, state_read=read))
 
     spans = [
-        [span(worker, *start, states[worker]) for worker, start in enumerate(record["start"])]
+        [span(worker, start, states[worker]) for worker, start in enumerate(record["start"])]
         for record, states in zip(saved["buffers"], saved["dataset_states"], strict=True)
     ]
     return Place({"": StreamState(None, spans)}, {}, saved["round"], is_version_1=True, records=saved["buffers"])

@@ -30,7 +30,8 @@ class Items:
         return len(self.counts)
 
     def __getitem__(self, which: Any) -> "Items":
-        return Items(*[None if column is None else column[which] for column in vars(self).values()])
+        columns: list[Any] = [None if column is None else column[which] for column in vars(self).values()]
+        return Items(*columns)
 
     def __setitem__(self, which: Any, items: "Items") -> None:
         for name, column in vars(self).items():
@@ -50,7 +51,8 @@ class Items:
         if len({part.lengths.shape[1:] for part in parts}) > 1:
             parts = _with_same_sides(parts)
         columns = ([getattr(part, column.name) for part in parts] for column in fields(cls))
-        return cls(*[None if column[0] is None else np.concatenate(column) for column in columns])
+        joined: list[Any] = [None if column[0] is None else np.concatenate(column) for column in columns]
+        return cls(*joined)
 
     @property
     def is_usable(self) -> Bools:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from rankwise.distributed.collectives import world_size
 from rankwise.planning.arrays import divide_up
@@ -25,7 +26,8 @@ _CHUNKS_IN_BUFFER = 32  # for each shard, by bytes, so that what workers read ah
 _LARGEST_GROWN_BUFFER = 100_000  # where a resume on fewer ranks keeps what all buffers hold together
 
 
-class Share(NamedTuple):
+@dataclass(frozen=True)
+class Share:
     """What one rank reads in a pass."""
 
     interleavers: dict[str, Interleaver]  # by the name of the dataset, which is "" outside a mix
@@ -192,7 +194,7 @@ class Layout:
             saved.append(context.kept.replicas)
         first = max(holders, place.planning.get("ranks", 1), *saved)
         count = min(share.count * first // holders, max(share.count, _LARGEST_GROWN_BUFFER))
-        return share._replace(count=count, remembered=share.remembered | ({"ranks": first} if first > 1 else {}))
+        return replace(share, count=count, remembered=share.remembered | ({"ranks": first} if first > 1 else {}))
 
     def refuse_used_iterators(self) -> None:
         """Call before the streams are read from their start."""
