@@ -143,4 +143,7 @@ class Samplers:
         budget, buckets = options.pop("max_duration"), options.pop("num_buckets")
         steps = list(zip(*peers.lhotse(self.lengths, budget, self.ranks, seed, buckets, **options), strict=True))
         # Synced buckets come in one order whatever the seed. A mean over seeds must not keep that order's luck.
-        return [list(steps[place]) for place in np.random.default_rng(seed).permutation(len(steps))]
+        # The last quarter stays, as its small steps of leftovers would do more harm at a higher learning rate.
+        order = np.arange(len(steps))
+        np.random.default_rng(seed).shuffle(order[: len(steps) * 3 // 4])
+        return [list(steps[place]) for place in order]
