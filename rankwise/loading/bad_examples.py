@@ -5,8 +5,7 @@ import logging
 from numbers import Real
 from typing import Any
 
-import torch.distributed as dist
-
+from rankwise.distributed import internals
 from rankwise.distributed.collectives import world_size
 from rankwise.progress.tally import plain
 from rankwise.sources.base import Batches
@@ -73,6 +72,6 @@ class SkippedExamples:
         self._own.update(names)
         if world_size() == 1:
             return len(self._own)
-        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        store = internals.default_store()
         new = sum(store.add(f"{self._epoch_key}/{name}", 1) == 1 for name in names)
         return store.add(self._epoch_key, new)

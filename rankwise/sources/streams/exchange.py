@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from rankwise.distributed import internals
 from rankwise.distributed.collectives import gather_objects, world_size
 from rankwise.distributed.rings import Ring, open_rings
 
@@ -109,7 +110,7 @@ def as_on_first_process(make: Callable[[], Value], topic: str, *, replicas: int)
     """The first process's `make()`, or its error. That process waits for no other, so it alone may ask early."""
     if replicas == 1 or world_size() == 1:
         return make()
-    store: Any = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    store = internals.default_store()
     topic = f"rankwise/first/{hashlib.sha256(topic.encode()).hexdigest()[:16]}"
     key = f"{topic}/{store.add(f'{topic}/asked by {dist.get_rank()}', 1)}"
     if dist.get_rank() == 0:
