@@ -129,23 +129,16 @@ def seconds_for(work: Callable[[], Any]) -> float:
 
 
 def resume_time(position: int) -> None:
-    """Both read cuts that cost nothing to store, so that the figure is the loaders' own."""
+    """Both read the same cuts as JSON Lines: Lhotse from one file with its index, which it needs, and we by shard."""
     from lhotse import CutSet
 
     lengths, budget = long_tailed(position + position // 5), 16_384
-    shards = Shards(
-        [range(first, min(first + 2000, len(lengths))) for first in range(0, len(lengths), 2000)],
-        lambda ids: peers.cuts_for(lengths, ids),
-    )
-
-    class Cuts:
-        def __iter__(self) -> Iterator:
-            return iter(shards)
 
     def theirs() -> Any:
-        return peers.lhotse_sampler(CutSet(Cuts()), budget, 30, 1, 0, 0)
+        return peers.lhotse_sampler(CutSet.from_file(whole, indexed=True), budget, 30, 1, 0, 0)
 
     def ours() -> Any:
+        shards = Shards(paths, CutSet.from_jsonl_lazy)
         return StreamBucketLoader(shards, length=lambda cut: cut.duration, max_tokens=budget, collate_fn=list)
 
     def resume(loader: Any, state: dict) -> None:
@@ -153,12 +146,18 @@ def resume_time(position: int) -> None:
         next(iter(loader))
 
     heading(f"Resume at {position:,} examples", "Loader", "Seconds to the next batch", "Faster than Lhotse")
-    seconds = {}
-    for name, make in (("Lhotse", theirs), ("rankwise", ours)):
-        first = make()
-        next(total for total in itertools.accumulate(map(len, first)) if total >= position)
-        seconds[name] = seconds_for(partial(resume, make(), first.state_dict()))
-        row(name, f"{seconds[name]:.2f}", f"{seconds['Lhotse'] / seconds[name]:.0f}x")
+    with tempfile.TemporaryDirectory() as folder:
+        whole, paths = Path(folder) / "cuts.jsonl", []
+        for start in range(0, len(lengths), 2000):
+            paths.append(Path(folder) / f"{start}.jsonl")
+            CutSet.from_cuts(peers.cuts_for(lengths, range(start, min(start + 2000, len(lengths))))).to_file(paths[-1])
+        whole.write_bytes(b"".join(path.read_bytes() for path in paths))
+        seconds = {}
+        for name, make in (("Lhotse", theirs), ("rankwise", ours)):
+            first = make()
+            next(total for total in itertools.accumulate(map(len, first)) if total >= position)
+            seconds[name] = seconds_for(partial(resume, make(), first.state_dict()))
+            row(name, f"{seconds[name]:.2f}", f"{seconds['Lhotse'] / seconds[name]:.1f}x")
 
 
 def save_time(ranks: int, buffer: int = 10_000, rows: int = 400, open_shards: int = 12) -> None:
@@ -191,5 +190,5 @@ def save_time(ranks: int, buffer: int = 10_000, rows: int = 400, open_shards: in
 def run(scale: float = 1) -> None:
     audio_speed(int(2400 * scale))
     parquet_speed(int(40_000 * scale))
-    resume_time(int(1_000_000 * scale))
+    resume_time(int(100_000 * scale))
     save_time(512)
