@@ -30,15 +30,13 @@ LENGTHS = [3 + index % 5 for index in range(60)]
 
 
 class Rows:
-    def __init__(self, stuck=False):
-        self.stuck, self.loaded = stuck, 0
+    stuck = False
 
     def __len__(self):
         return len(LENGTHS)
 
     def __getitem__(self, index):
-        self.loaded += 1
-        if self.stuck and self.loaded > 20 and os.environ["RANK"] == "1":
+        if self.stuck and os.environ["RANK"] == "1":
             time.sleep(600)
         return {"id": index, "values": torch.ones(LENGTHS[index])}
 
@@ -126,9 +124,14 @@ def test_predictions_come_back_in_order():
 
 
 def _stuck_loader(mode):
-    trainer = trainer_for(RingDDPStrategy(on_failure=mode))
+    trainer, rows = trainer_for(RingDDPStrategy(on_failure=mode)), Rows()
+
+    def get_stuck():
+        shorten_timeout(6)
+        rows.stuck = True
+
     try:
-        trainer.fit(Module(lambda: shorten_timeout(6)), loader_for(Rows(stuck=True)))
+        trainer.fit(Module(get_stuck), loader_for(rows))
     except RuntimeError as error:
         Path("caught").write_text(str(error))
 
