@@ -59,7 +59,7 @@ class Capacity:
         if self._options.packed:
             return self.cost_before[starts + sizes] - self.cost_before[starts]
         if self._lengths.ndim == 1:
-            return sizes * self.costs[starts]
+            return self.costs[starts] * sizes
         counts = np.maximum(sizes, 1).ravel()
         longest = np.maximum.reduceat(self._lengths[ranges(starts.ravel(), counts)], bounds_of(counts)[:-1])
         return sizes * self._padded_costs(longest).reshape(sizes.shape)

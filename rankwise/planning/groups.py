@@ -51,8 +51,9 @@ def plain_label(label: Any) -> Hashable:
     if not isinstance(label, (list, tuple)):
         return label
     parts = tuple(plain_label(part) for part in label)
-    is_plain = isinstance(label, tuple) and all(new is old for new, old in zip(parts, label, strict=True))
-    return label if is_plain else parts  # a named tuple stays one
+    if isinstance(label, tuple) and all(new is old for new, old in zip(parts, label, strict=True)):
+        return label  # so that a named tuple stays one
+    return parts
 
 
 def lengths_and_groups(lengths: Any, labels: Any, options: PlanOptions) -> tuple[Floats, Groups | None]:

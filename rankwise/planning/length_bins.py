@@ -177,8 +177,8 @@ def _of_groups(lengths: Floats, groups: Ints, options: PlanOptions) -> LengthBin
     level_bits = 8 + math.ceil(math.log2(1 / width))  # the exponent's, and those of the fraction
     keys = groups.astype(np.int64) << level_bits
     keys |= np.abs(lengths).astype(np.float32).view(np.int32) >> (31 - level_bits)
-    order, keys = sort_exactly(keys.astype(np.float64))
-    starts = run_starts(keys)
+    order, sorted_keys = sort_exactly(keys.astype(np.float64))
+    starts = run_starts(sorted_keys)
     longest = np.maximum.reduceat(lengths[order], starts)
     stops, group = np.append(starts[1:], len(order)), groups[order[starts]]
     return replace(_bins(order, stops, np.append(run_starts(group)[1:], len(stops)), longest, options), groups=group)

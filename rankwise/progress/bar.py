@@ -49,7 +49,7 @@ class Bar:
         self.run = run
         self.values = values
         self.unit = "tokens"
-        self.is_between_epochs = False
+        self.is_between_epochs: bool = False
         self._shown = shown
         self._real = self._padded = 0.0
         self._started = time.monotonic()

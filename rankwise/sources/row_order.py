@@ -173,8 +173,8 @@ class _Trial:
         rows = {len(members), *(self._examples.shape or ())[:1]}
         draws = max(2, _LEAST_DRAWS // len(sought)) if self._is_random else 1
         singles = [self.alone(place, draw=draw) for draw in range(draws) for place in sought.tolist()]
-        tables = [
-            _where_found(column[: len(members)], parts).reshape(draws, len(sought), -1).all(axis=0)
+        tables: list[Bools] = [
+            np.logical_and.reduce(_where_found(column[: len(members)], parts).reshape(draws, len(sought), -1))
             for column, parts in _fields(batch, singles, rows, depth=0)
         ]
         # A field that is random, or that only numbers the rows, has no row for some example, and so is passed over.
