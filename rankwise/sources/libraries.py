@@ -1,8 +1,8 @@
 """What the stream loader knows of other libraries' datasets. It imports none of them."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -92,7 +92,10 @@ def as_only_worker() -> Iterator[None]:
     if info is None:
         yield
         return
-    torch_worker._worker_info = replace(info, id=0, num_workers=1)
+    alone = copy.copy(info)
+    for name, value in (("id", 0), ("num_workers", 1)):
+        object.__setattr__(alone, name, value)  # it is frozen, and in torch 2.8 no dataclass
+    torch_worker._worker_info = alone
     try:
         if getattr(torch_worker.get_worker_info(), "num_workers", None) != 1:
             raise RuntimeError("This torch keeps a worker's identity in a new place. Upgrade rankwise.")
