@@ -129,6 +129,10 @@ def _as_tensor(path: Path, value: Any) -> torch.Tensor:
             return torch.from_numpy(np.array(value))  # a copy, as torch takes no reversed or read-only view
         if isinstance(value, list) and value and isinstance(value[0], (torch.Tensor, np.ndarray)):
             return torch.stack([_as_tensor(path, entry) for entry in value])
+        if isinstance(value, list) and value and type(value[0]) is int:
+            array = np.array(value)  # numpy reads a list of tokens several times as fast as torch
+            if array.dtype == np.int64:
+                return torch.from_numpy(array)
         return torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
