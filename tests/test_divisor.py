@@ -1,6 +1,7 @@
 """Gradients keep their usual size: for any seed, order and masking, and when the data changes."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -153,6 +154,48 @@ def test_a_lasting_change_is_followed_within_fifty_steps(factor, ours):
     change = len(found) // 2
     assert found[: change - 10].mean() == pytest.approx(1, abs=0.15)
     assert found[change + 50 : change + 80].mean() == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("factor", [0.05, 0.8, 1.2, 30])
+def test_a_change_is_followed_as_soon_where_steady_counts_are_seldom_sent(factor):
+    for change in range(64, 72):
+        found = sizes_under_a_stock_loader(
+            rows_of([10] * 8 * 130, [100] * 8 * change + [100 * factor] * 8 * (130 - change))
+        )
+        assert found[change + 50 :] == pytest.approx(1, abs=0.15)
+
+
+def _steady_divisors(state, stop):
+    """Every token is a label, until the masks change at step 45."""
+    lengths = np.random.default_rng(0).integers(10, 60, 4000)
+    loader = indexed(rows_of(lengths, lengths), max_tokens=300, step_tokens=1200, seed=0)
+    token_mean = TokenMeanLoss(loader, count=lambda batch: answers(batch) * (1 + (steps_done() >= 45)))
+    if state:
+        loader.load_state_dict(state)
+
+    def steps_done():
+        return loader.step.after.optimizer_steps - loader.step.ends_step
+
+    divisors, states = {}, {}
+    with mock.patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce) as all_reduce:
+        for batch in loader:
+            if weight := weight_of(token_mean, batch):
+                divisors[steps_done()] = answers(batch) * torch.distributed.get_world_size() / weight
+            if loader.ends_step and steps_done() in stop:
+                states[steps_done()] = json.loads(json.dumps(loader.state_dict()))
+    return divisors, states, all_reduce.call_count
+
+
+def _after_each(states):
+    return [_steady_divisors(state, ())[0] for state in states.values()]
+
+
+def test_steady_counts_are_seldom_sent_and_a_resume_changes_no_divisor():
+    expected, states, all_reduces = run_ranks(_steady_divisors, 2, None, range(40, 60, 3))[0]
+    assert all_reduces < 0.7 * len(expected)
+    assert expected[100] == pytest.approx(expected[0], rel=0.1) != pytest.approx(expected[50], rel=0.3)
+    for found in run_ranks(_after_each, 1, states)[0]:
+        assert found == pytest.approx({step: expected[step] for step in found}, rel=1e-9)
 
 
 def test_a_stock_loaders_first_batch_does_not_set_the_run():

@@ -22,6 +22,8 @@ _LEAST_CHANGE = 0.1
 _LEAST_CORRECTION = 0.05
 _MORE_PRECISE = 0.8  # an estimate with this share of the divisor's error may replace it
 _ROUGH = 0.15  # a relative error
+_STEADY_STEPS = 8
+_STEADY_ERROR = 0.07
 
 
 class Estimate(NamedTuple):
@@ -79,6 +81,16 @@ class Divisor:
     def is_rough(self) -> bool:
         """Whether it rests on so few batches that each further step is worth a look."""
         return self.error > _ROUGH
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether each of the latest steps had the count that its size predicts, so that one step shows a change."""
+        latest = self.recent[-_STEADY_STEPS:]
+        if len(latest) < _STEADY_STEPS:
+            return False
+        by_examples = max(abs(terms / self.count - examples) for terms, examples, _ in latest)
+        by_length = max(abs(terms / self.count - length) for terms, _, length in latest)
+        return min(by_examples, by_length) < _STEADY_ERROR
 
     def scale(self, factor: float) -> None:
         """Follows the user's own change of the step's size."""

@@ -1,7 +1,8 @@
 """Keeps a loss's divisors right through a run, from a sample and then from each step's counts over all ranks.
 
 The counts travel in the background and are looked at a fixed number of steps later. So no step waits for them, and
-the divisors are the same on any ranks and after a resume.
+the divisors are the same on any ranks and after a resume. While the counts hold no surprise, only one step in eight
+sends them, as even a small all-reduce shows in a short step's time.
 """
 
 import math
@@ -53,12 +54,12 @@ class StepCounts:
         # Format version 2 saved a count from one batch, which is not to be trusted.
         saved = saved if saved and "parts" in saved else {}
         self.divisors = {name: Divisor(**fields) for name, fields in saved.get("parts", {}).items()}
-        self._steps: int = saved.get("steps", 0)  # whose counts have been sent
+        self._steps: int = saved.get("steps", 0)  # that have ended
         self._reviewed_at: int = saved.get("reviewed_at", 0)
         self._budget: float = saved.get("budget", 0.0)  # of the optimizer step that the divisors are for
         self._mean_step: list[float] = saved.get("mean_step", [])  # its examples and length, when they were measured
         self._unread: list[BackgroundSum | list[float]] = list(saved.get("unread", []))
-        self._last_trained_at: int | None = None  # of the step that was sent last
+        self._last_trained_at: int | None = None  # of the step that ended last
         self._sums: list[Number] = []  # of the step in progress: its two sizes, then each part's count
         self._latest: StepInfo | None = None
         self._has_sampled = False
@@ -71,7 +72,7 @@ class StepCounts:
         if not self.divisors:
             return {}
         is_last_untrained = optimizer_steps is not None and (self._last_trained_at or 0) > optimizer_steps
-        unread = self._unread[:-1] if is_last_untrained else self._unread
+        unread = self._unread[:-1] if is_last_untrained and self._is_sent(self._steps) else self._unread
         return {
             "parts": {name: asdict(divisor) for name, divisor in self.divisors.items()},
             "steps": self._steps - is_last_untrained,
@@ -142,7 +143,7 @@ class StepCounts:
         elif self._steps < _REVIEW_EVERY and any(divisor.is_rough for divisor in self.divisors.values()):
             lag = 1
         elif self._steps % _REVIEW_EVERY == 0:
-            lag = _LAG
+            lag = 0 if self._is_steady else _LAG  # a steady run has sent nothing in its last steps
         else:
             return
         self._reviewed_at = self._steps
@@ -160,15 +161,29 @@ class StepCounts:
     def _send(self, batch: CountedBatch, counter: Counter, device: torch.device) -> None:
         if self._unread and isinstance(self._unread[-1], BackgroundSum):
             self._unread[-1].fetch()
-        if batch.step is not None and _counts_examples(counter):
-            self._unread.append([1.0, 1.0, *[float(batch.step.step_examples)] * len(counter.parts)])  # the plan knows
-        elif self.divisors:
-            self._unread.append(BackgroundSum(self._sums, device))
-        self._sums = []
         self._steps += 1
+        if self.divisors and self._is_sent(self._steps):
+            self._unread.append(self._over_all_ranks(batch, counter, device))
+        self._sums = []
         self._last_trained_at = batch.trained_at
         if not self.divisors and (self._steps >= _PATIENCE or (batch.step is not None and batch.step.last)):
             self.refuse_if_nothing_counted(counter)
+
+    def _over_all_ranks(
+        self, batch: CountedBatch, counter: Counter, device: torch.device
+    ) -> BackgroundSum | list[float]:
+        if batch.step is not None and _counts_examples(counter):
+            return [1.0, 1.0, *[float(batch.step.step_examples)] * len(counter.parts)]  # the plan knows
+        return BackgroundSum(self._sums, device)
+
+    @property
+    def _is_steady(self) -> bool:
+        """This is the same on every rank, and changes only at a review."""
+        return all(divisor.is_steady for divisor in self.divisors.values())
+
+    def _is_sent(self, step_number: int) -> bool:
+        """Whether the step with this number, from 1, sends its counts."""
+        return (step_number + _LAG) % _REVIEW_EVERY == 0 or not self._is_steady
 
     def _measure(self, batch: CountedBatch, counter: Counter, counts: Sequence[Number]) -> None:
         """Gives the first divisors. This is the one place at which the ranks wait for each other."""
