@@ -42,7 +42,9 @@ def test_the_readme_example_under_lightnings_launcher(tmp_path):
     (tmp_path / "train.py").write_text(example)
     output = launch(tmp_path, "train.py")
     assert "Starting with 2 processes" in output
-    assert len(re.findall(r"Epoch 0: (\d+)/\1, ", output)) == 1
+    stock, ours = re.findall(r"(\d+) steps, \{'held_out_loss': ([\d.]+)", output)
+    assert ours[0] == stock[0]
+    assert float(ours[1]) == pytest.approx(float(stock[1]), abs=0.05)
 
 
 @pytest.mark.slow
