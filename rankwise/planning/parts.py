@@ -30,6 +30,7 @@ _LEAST_FILL = 0.85
 # most of its step's, which is unfair to a loss by example. The wider limit is for memory that goes by rows.
 _FAIR_SIZE = 2
 _FAIR_SIZE_ALONE = 1.25  # where a part is a whole step
+_ROOM_ALONE = 1.125
 LARGEST_SIZE = 4
 _FAIR_SIZES = {"examples": 2.5, None: 3, "tokens": LARGEST_SIZE}  # of `batch_size`, by the unit of the loss
 _NO_LIMIT = 1e200
@@ -58,8 +59,10 @@ class PartMaker:
 
         mean_size = max(options.batch_size, divide_up(len(self._lengths), rows * width))
         largest = options.max_batch_size or LARGEST_SIZE * options.batch_size
-        if width * accumulation == 1 and options.loss_unit != "tokens":
-            fair = mean_size  # no rank waits, so nothing is gained by unequal steps
+        if width * accumulation == 1:
+            # No rank waits, so steps stay of one size. By token, the few with the longest examples would outweigh
+            # the others, and a little room lets those shrink. Steps of equal tokens have too few long examples.
+            fair = int(_ROOM_ALONE * mean_size) if options.loss_unit == "tokens" else mean_size
         else:
             fair = int(_FAIR_SIZES[options.loss_unit] * options.batch_size)
         multiple = options.buckets.batch_multiple if isinstance(options.buckets, FixedShapes) else 1

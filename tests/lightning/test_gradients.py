@@ -120,8 +120,9 @@ def _collectives():
 def test_after_the_first_step_it_waits_for_no_collective_and_reads_no_tensor():
     (without, with_weights), steps = run_ranks(_collectives, 2)[0]
     assert steps > 20
-    in_the_background = (steps - 1) + (steps - 1) // 10  # each step's counts, and every tenth step's loss
-    assert with_weights[0] - without[0] == in_the_background
+    # Counts are steady after two reviews. They go in each step up to the 16th, and in every eighth from the 20th.
+    counts, losses = 15 + len(range(20, steps + 1, 8)), (steps - 1) // 10
+    assert with_weights[0] - without[0] == counts + losses
     assert with_weights[1] == without[1]
 
 

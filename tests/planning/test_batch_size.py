@@ -170,8 +170,11 @@ def test_a_measured_time_leaves_full_batches_in_fair_steps():
     assert skew(TEXT, Planner(TEXT, options, 8).plan(0, 0)) < 0.15
 
 
-@pytest.mark.parametrize(("loss_unit", "level"), [("examples", "sizes"), ("tokens", "real")])
-def test_a_lone_batch_is_level_in_the_unit_of_the_loss(loss_unit, level):
-    plan = Planner(TEXT, PlanOptions(batch_size=16, loss_unit=loss_unit), 1).plan(0, 0)
-    held = getattr(measure_plan(TEXT, plan), level)
-    assert held.std() < 0.15 * held.mean()
+def test_a_lone_batch_keeps_its_size_but_for_the_longest_under_a_loss_by_token():
+    by_example, by_token = (
+        measure_plan(TEXT, Planner(TEXT, PlanOptions(batch_size=16, loss_unit=unit), 1).plan(0, 0))
+        for unit in ("examples", "tokens")
+    )
+    assert set(by_example.sizes.ravel()) == {16}
+    assert np.median(by_token.sizes) == by_token.sizes.max() == 18
+    assert by_token.real.max() < 0.5 * by_example.real.max()
