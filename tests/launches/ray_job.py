@@ -21,6 +21,9 @@ RECIPE = re.search(r"## Ray Train.*?```python\n(.*?)```", PAGE, re.DOTALL)[1]
 class DiesOnce(audited_job.Audited):
     def on_train_batch_start(self, batch, batch_idx):
         if (self.global_rank, self.current_epoch, batch_idx) == (1, 1, 3) and not Path("died").exists():
+            import ray.train
+
+            ray.train.get_all_reported_checkpoints()  # waits until Ray has noted the first epoch's
             Path("died").touch()
             os.kill(os.getpid(), signal.SIGKILL)
 

@@ -18,11 +18,15 @@ from tests.toy import flat, loader_for
 
 # With a process namespace too, all that Ray started ends with the script.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--uts", "--pid", "--kill-child", "--mount-proc", "sh", "-ec"]
-SET_UP = "ip link set lo up; hostname localhost"
+# torch looks up the name of each peer, which must not go to a name server. The mount is the namespace's own.
+NO_NAME_SERVER = "echo 'hosts: files' > nsswitch.conf; mount --bind nsswitch.conf /etc/nsswitch.conf"
+SET_UP = f"ip link set lo up; hostname localhost; {NO_NAME_SERVER}"
 
 
-def can_isolate():
-    return shutil.which("unshare") and not subprocess.run([*ISOLATED, SET_UP], capture_output=True).returncode
+def can_isolate(folder):
+    if not shutil.which("unshare"):
+        return False
+    return not subprocess.run([*ISOLATED, SET_UP], cwd=folder, capture_output=True).returncode
 
 
 def packets_with_no_route(folder):
@@ -41,7 +45,7 @@ def _unbroken():
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs ray[train]")
 def test_a_worker_that_dies_under_ray_train_loses_nothing(tmp_path):
-    if not can_isolate():
+    if not can_isolate(tmp_path):
         pytest.skip("needs unshare, iproute2 and the right to make namespaces")
     # Without this file, Ray asks the clouds' metadata servers where it runs, even with usage statistics off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
