@@ -107,11 +107,6 @@ def next_hpc_checkpoint(trainer: Any) -> str:
     return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
 
 
-def ranks_are_spawned(trainer: Any) -> bool:
-    """Whether the ranks are children of a process that waits for their result, as under "ddp_spawn"."""
-    return type(trainer.strategy.launcher).__name__ in ("_MultiProcessingLauncher", "_XLALauncher")
-
-
 def newest_hpc_checkpoint(trainer: Any) -> str | None:
     """The checkpoint that `ckpt_path="hpc"` stands for, if there is one."""
     return trainer._checkpoint_connector._hpc_resume_path

@@ -128,8 +128,10 @@ def gather_outliers(rows: Ints, costs: Floats) -> Ints:
     Then a few of those share a row, and so one wait. At least half of each row stays as it is.
     """
     replicas = rows.shape[1]
-    costliest_first = ascending(costs[rows].max(axis=1))[::-1]
-    with_outlier = np.count_nonzero(costs[rows].max(axis=1) > _OUTLIER * costs[rows].mean())
+    batch_costs = costs[rows]
+    row_costs = batch_costs.max(axis=1)
+    costliest_first = ascending(row_costs)[::-1]
+    with_outlier = np.count_nonzero(row_costs > _OUTLIER * batch_costs.mean())
     gathered = rows
     for together in _OUTLIERS_TOGETHER:
         if together > replicas / 2 or not waits_long([gathered], costs):
