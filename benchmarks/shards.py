@@ -16,9 +16,8 @@ from benchmarks.length_sets import long_tailed
 from benchmarks.tables import heading, row
 from rankwise import PadCollator, Shards, StreamBucketLoader
 from rankwise.planning import EpochPlan
-from rankwise.sources.streams.batching import BufferRows
+from rankwise.sources.planned import Schedule
 from rankwise.sources.streams.checkpoint import Cursor, Place, Span, StreamProgress, StreamState
-from rankwise.sources.streams.items import Items
 from rankwise.state.position import Position
 
 RATE, SECONDS_A_BATCH, WORKERS = 16_000, 200, 2
@@ -166,8 +165,8 @@ def save_time(ranks: int, buffer: int = 10_000, rows: int = 400, open_shards: in
     members, table = rng.permutation(items), np.arange(rows * ranks).reshape(rows, ranks)
     bounds = np.linspace(0, items, table.size + 1).astype(np.int64)
     plan = EpochPlan(members, members, bounds, 0, None, table, np.arange(rows), seed=0, epoch=0)
-    buffered = Items(np.ones(items), np.ones(items, dtype=np.int32))
-    schedule = BufferRows(plan, buffered, accumulation=1, packed=False, skipped=None)
+    nothing = np.zeros(items, dtype=bool)
+    schedule = Schedule(plan, np.ones(items), items, accumulation=1, mean_step=(1, 1), packed=False, unusable=nothing)
     spans = [
         [
             Span(Cursor(rank * open_shards + shard, epoch=0, read=777, last=2**61), buffer // open_shards, 2**61)

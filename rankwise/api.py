@@ -1,6 +1,7 @@
 """The core's public names, which `rankwise` and both adapters offer."""
 
 from rankwise.distributed import rings
+from rankwise.distributed.exchange import StreamError
 from rankwise.distributed.failure_modes import failure_mode
 from rankwise.distributed.rings import *  # noqa: F403
 from rankwise.lengths.cache import compute_lengths
@@ -18,7 +19,6 @@ from rankwise.sources.collating import BadExampleError
 from rankwise.sources.mix import Mix
 from rankwise.sources.pieces import Pieces
 from rankwise.sources.shards import Shards
-from rankwise.sources.streams.exchange import StreamError
 from rankwise.state.position import PositionError, StepInfo
 from rankwise.training.budget import find_max_tokens
 from rankwise.training.packing_check import check_packing

@@ -15,7 +15,7 @@ from rankwise.sources.workers import Examples
 CHECKED_BATCHES = 20
 
 _BORDER_FIELDS = ("position_ids", "cu_seq_lens_q", "seq_idx")
-_KEEP_ORDER = (PadCollator, PackCollator)  # a subclass may sort
+_OURS = (PadCollator, PackCollator)  # a subclass may sort its examples, or need their lists
 
 
 class LoaderCollator:
@@ -23,11 +23,12 @@ class LoaderCollator:
 
     def __init__(self, collate_fn: Callable[[Any], Any], options: PlanOptions | None) -> None:
         self.collate_fn = collate_fn
-        self.keeps_order = getattr(collate_fn, "keeps_order", type(collate_fn) in _KEEP_ORDER) or collate_fn in (
+        self.keeps_order = getattr(collate_fn, "keeps_order", type(collate_fn) in _OURS) or collate_fn in (
             list,
             len,
             default_collate,
         )
+        self.takes_arrays = type(collate_fn) in _OURS  # in place of lists of tokens
         self._options = options
         self._batches = 0
 

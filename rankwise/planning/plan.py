@@ -1,9 +1,10 @@
 """One epoch, for all ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -76,6 +77,29 @@ class EpochPlan:
 
     def batches(self, rank: int, start: int = 0) -> Iterator[list[int]]:
         """The dataset indices of one rank's batches, from row `start` on."""
+        return self._batches(rank, start, _as_lists)
+
+    def batch_arrays(self, rank: int, start: int = 0) -> Iterator[Ints]:
+        """Like `batches`, with an array for each."""
+        return self._batches(rank, start, iter)
+
+    def labels(self, examples: int, by_step: bool = False) -> Ints:
+        """Each example's batch, or with `by_step` its row, for `mates_again`."""
+        label_of_batch = np.arange(len(self.bounds) - 1)
+        if by_step:
+            label_of_batch[self.table] = np.arange(len(self))[:, None]
+        labels = np.zeros(examples, dtype=np.int64)
+        labels[self.members] = np.repeat(label_of_batch, np.diff(self.bounds))
+        return labels
+
+    def items_before(self, step: int) -> Ints:
+        """The items that all ranks together take in the rows before `step`, fillers left out."""
+        taken = np.zeros(len(self.bounds) - 1, dtype=bool)
+        taken[self.table[:step]] = True
+        taken[: self.fillers] = False
+        return self.items[np.repeat(taken, np.diff(self.bounds))]
+
+    def _batches(self, rank: int, start: int, rows_of: Callable[[Ints], Iterator[Any]]) -> Iterator[Any]:
         if not len(self):
             return iter(())
         rng = self._rank_stream(rank)
@@ -94,24 +118,8 @@ class EpochPlan:
             if rng is not None:
                 rng.permuted(matrix, axis=1, out=matrix)
             skipped = rows.searchsorted(start)
-            batches_of_size[size] = _as_lists(matrix[skipped:])
+            batches_of_size[size] = rows_of(matrix[skipped:])
         return map(next, map(batches_of_size.__getitem__, sizes[start:].tolist()))
-
-    def labels(self, examples: int, by_step: bool = False) -> Ints:
-        """Each example's batch, or with `by_step` its row, for `mates_again`."""
-        label_of_batch = np.arange(len(self.bounds) - 1)
-        if by_step:
-            label_of_batch[self.table] = np.arange(len(self))[:, None]
-        labels = np.zeros(examples, dtype=np.int64)
-        labels[self.members] = np.repeat(label_of_batch, np.diff(self.bounds))
-        return labels
-
-    def items_before(self, step: int) -> Ints:
-        """The items that all ranks together take in the rows before `step`, fillers left out."""
-        taken = np.zeros(len(self.bounds) - 1, dtype=bool)
-        taken[self.table[:step]] = True
-        taken[: self.fillers] = False
-        return self.items[np.repeat(taken, np.diff(self.bounds))]
 
     def _rank_stream(self, rank: int) -> np.random.Generator | None:
         return None if self.seed is None else rank_stream(self.seed, rank, self.epoch)

@@ -1,6 +1,7 @@
 """Makes one batch, for any source: reads or unpacks its examples, and collates them. This runs in workers."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch.utils.data import get_worker_info
 
 from rankwise.planning.arrays import Floats
 from rankwise.sources.collating import BadExampleError, Collator, unreadable
-from rankwise.sources.contents import unpack, unpack_all
+from rankwise.sources.holding import unpack, unpack_all
 from rankwise.sources.mix import Mix
 from rankwise.sources.workers import (
     DatasetProxy,
@@ -24,23 +25,24 @@ from rankwise.state.position import BadExample
 _MOST_SPARES_TRIED = 256
 
 
-class BatchRequest(NamedTuple):
+@dataclass(slots=True)
+class BatchRequest:
     """What a worker needs to make one batch."""
 
     indices: list[Any]
     shape: Sequence[int] | None
-    seed_key: tuple[int, ...]
-    epoch: int | None  # for the dataset's `set_epoch`
     lengths: Floats | None = None  # for the collator to check the examples against
     examples: list[Any] | None = None  # if a stream has read them; with no `lengths`, its one entry is a list of them
+    seed_key: tuple[int, ...] = ()
+    epoch: int | None = None  # for the dataset's `set_epoch`; None in evaluation
 
     def alone(self, index: Any) -> "BatchRequest":
         """The request for one of the examples."""
         if self.examples is None:
-            return self._replace(indices=[index], lengths=None)
+            return replace(self, indices=[index], lengths=None)
         place = self.indices.index(index)
         example = self.examples[place] if self.lengths is not None else unpack(self.examples[0])[place]
-        return self._replace(indices=[index], lengths=None, examples=[[example]])
+        return replace(self, indices=[index], lengths=None, examples=[[example]])
 
 
 class MadeBatch(NamedTuple):
@@ -94,10 +96,10 @@ class BatchMaker(DatasetProxy):
         misfit = None  # if no good example fits the fixed shape, another shape is better than no batch
         for spare in islice(spares, _MOST_SPARES_TRIED):
             tried += 1
-            made = self._tried(spare._replace(shape=request.shape))
+            made = self._tried(replace(spare, shape=request.shape))
             if made is not None:
                 return made._replace(skipped=empty.skipped, is_spare=True)
-            misfit = misfit or (self._tried(spare._replace(shape=None)) if request.shape else None)
+            misfit = misfit or (self._tried(replace(spare, shape=None)) if request.shape else None)
         if misfit is not None:
             return misfit._replace(skipped=empty.skipped, is_spare=True)
         raise BadExampleError(
@@ -121,7 +123,8 @@ class BatchMaker(DatasetProxy):
         elif lengths is None:
             examples, indices = unpack_all(unpack(request.examples[0])), requested
         else:
-            examples, indices = unpack_all(request.examples), requested
+            takes_arrays = getattr(self._collate_fn, "takes_arrays", False)
+            examples, indices = unpack_all(request.examples, as_arrays=takes_arrays), requested
         if skipped and lengths is not None:
             lengths = lengths[np.isin(requested, indices)]
         # Some datasets' __getitems__ give a ready batch, which is not ours to take apart.

@@ -11,6 +11,8 @@ from rankwise.sources.row_order import RowOrder
 from rankwise.sources.workers import Examples
 from rankwise.state.position import BadExample
 
+MOST_BAD_IN_A_ROW = 10_000  # an iterator that only ever raises would never fill a batch
+
 _MOST_FRUITLESS_SEARCHES = 3
 _MOST_FIELDS = 16  # a longer list is taken to hold examples
 _HOW_TO_SKIP = "Repair or remove it, or give the loader skip_bad_examples=0.01 to skip up to 1% of the examples."

@@ -1,71 +1,124 @@
-"""What an example holds: its fingerprint, its size, and the bytes in which it travels between processes."""
+"""Fingerprints, by which ranks and checkpoints compare everything that an example or another value holds."""
 
+import dataclasses
+import gc
 import io
 import pickle
+from collections.abc import Callable
+from functools import lru_cache
+from operator import attrgetter
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
+import numpy as np
 import torch
-import xxhash
+from xxhash import xxh3_64_intdigest
+
+from rankwise.sources.holding import Tokens
 
 FINGERPRINTS = 1 << 62  # how many there are; a checkpoint can hold any of them as a plain integer
 
 _LOCATION_FIELDS = frozenset({"__url__", "__local_path__"})  # where webdataset found an example
 _HOLDS_ACCIDENTS = frozenset({dict, set, frozenset})
-_NUMPY_TYPES = (
-    torch.float64, torch.float32, torch.float16, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8,
-    torch.bool,
-)  # fmt: skip
+_OWN_PICKLING = {"__slots__", "__getstate__", "__reduce__", "__reduce_ex__"}
+_PLAIN_TYPES = (int, float, str, bytes, list, tuple, np.ndarray, torch.Tensor, Tokens)
 
 
-class Packed(NamedTuple):
-    """A pickled example. Sent as they are, a buffer's tensors would each hold a file descriptor open."""
-
-    data: bytes
-
-
-class _Packer(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """Sends a tensor's own elements, not all that it is a view of. Through numpy is several times quicker."""
-        if type(value) is not torch.Tensor or value.layout != torch.strided or not value.is_cpu:
-            return NotImplemented
-        if value.dtype in _NUMPY_TYPES and not value.requires_grad:
-            return torch.from_numpy, (value.numpy(force=True),)
-        return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+def describe(value: Any) -> tuple[int, int]:
+    """A fingerprint of everything that any value holds, and about how many bytes that is."""
+    data = _pickled(_without_accidents(value))
+    return xxh3_64_intdigest(data) % FINGERPRINTS, len(data)
 
 
-def pack(example: Any) -> Packed:
-    """The example in a form that can go to another process. One that is packed already stays as it is."""
-    if isinstance(example, Packed):
-        return example
-    with io.BytesIO() as file:
-        _Packer(file, pickle.HIGHEST_PROTOCOL).dump(example)
-        return Packed(file.getvalue())
+def describe_example(example: Any) -> tuple[int, int]:
+    """Like `describe`, with other fingerprints, and about ten times as fast for what examples are usually made of."""
+    kind: Any = type(example)
+    try:
+        data = _encode(_essence_of(kind)(example))
+    except Exception:  # as for one that holds itself, or a number of over 64 bits
+        return describe(example)
+    return xxh3_64_intdigest(data) % FINGERPRINTS, len(data)
 
 
-def unpack(example: Any) -> Any:
-    """The inverse of `pack`. An example that is not packed stays as it is."""
-    return pickle.loads(example.data) if isinstance(example, Packed) else example
+@lru_cache(maxsize=64)
+def _essence_of(kind: Any) -> Callable[[Any], Any]:
+    """The function that gives what is to be encoded of an example of this type."""
+    if kind in _PLAIN_TYPES:
+        return lambda example: example
+    if kind is dict:
+        return _without_accidents
+    if _is_plain_dataclass(kind):
+        return _attributes_of(kind)
+    return lambda example: _pickled(_without_accidents(example))
 
 
-def unpack_all(examples: list[Any]) -> list[Any]:
-    """`unpack` for each."""
-    return list(map(unpack, examples)) if Packed in set(map(type, examples)) else list(examples)
+def _is_plain_dataclass(kind: type) -> bool:
+    """Whether an instance is all in its attributes, of which there are several."""
+    if not dataclasses.is_dataclass(kind) or len(dataclasses.fields(kind)) < 2 or issubclass(kind, (dict, list)):
+        return False
+    return not any(_OWN_PICKLING & vars(base).keys() for base in kind.__mro__[:-1])
 
 
-class _Pieces(list[Any]):
-    """A file that keeps what is written to it, with no copy of large values."""
+def _attributes_of(kind: Any) -> Callable[[Any], Any]:
+    """The function that gives a dataclass's fields, and any other attributes that an instance has been given."""
+    names = [field.name for field in dataclasses.fields(kind)]
+    fields_of = attrgetter(*names)
+    referents = len(names) + 1  # of an instance that has only its fields and its class
 
-    write = list.append
+    def attributes(example: Any) -> Any:
+        # Asked first because `vars` makes a dict, which an example that the user keeps would carry from then on.
+        if len(gc.get_referents(example)) == referents:
+            return fields_of(example)
+        others = {name: value for name, value in vars(example).items() if name not in names}
+        return (fields_of(example), others) if others else fields_of(example)
+
+    return attributes
+
+
+def _as_encodable(value: Any) -> Any:
+    """Stands for a part of an example that msgspec does not know."""
+    if type(value) is torch.Tensor and value.layout == torch.strided and value.dtype != torch.bfloat16:
+        value = value.numpy(force=True)
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf" and not np.ma.isMA(value):
+        return value.dtype.str, value.shape, value.tobytes()
+    return _pickled(value)
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_as_encodable).encode
+
+
+def _without_accidents(value: Any) -> Any:
+    """Leaves out what differs between processes and machines: the order of a set, and where a file was mounted."""
+    if type(value) is dict:
+        if _LOCATION_FIELDS.isdisjoint(value) and _HOLDS_ACCIDENTS.isdisjoint(map(type, value.values())):
+            return value
+        return {name: _without_accidents(field) for name, field in value.items() if name not in _LOCATION_FIELDS}
+    if isinstance(value, (set, frozenset)):
+        return sorted(map(describe, value))
+    return value
+
+
+def _pickled(value: Any) -> bytes:
+    """Equal contents give equal bytes in any process. Checkpoints of format version 2 hold fingerprints of these."""
+    try:
+        return _Describing.bytes_of(value, has_cycles=False)
+    except (ValueError, RecursionError):
+        return _Describing.bytes_of(value, has_cycles=True)
 
 
 class _Describing(pickle.Pickler):
-    """Writes equal contents as equal bytes in any process. Only those of built-in values can be read back."""
+    """Writes what a value holds, in a form that cannot be read back."""
 
-    is_readable = True
+    @classmethod
+    def bytes_of(cls, value: Any, *, has_cycles: bool) -> bytes:
+        file = io.BytesIO()
+        pickler = cls(file, pickle.HIGHEST_PROTOCOL)
+        pickler.fast = not has_cycles  # else the bytes would depend on which equal strings are one object
+        pickler.dump(value)
+        return file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
-        self.is_readable = False
         if value is tuple:
             return NotImplemented
         if isinstance(value, (type, FunctionType)):
@@ -83,62 +136,3 @@ class _Describing(pickle.Pickler):
             return tuple, (reduced,)
         _, arguments, *rest = reduced
         return tuple, arguments[1:] if arguments and arguments[0] is type(value) else arguments, *rest
-
-
-class Describer:
-    """Describes many values more quickly than `describe` does. It is for one thread."""
-
-    def __init__(self) -> None:
-        self._begin(has_cycles=False)
-
-    def describe(self, value: Any) -> tuple[int, int]:
-        """A fingerprint of everything that the value holds, and about how many bytes that is."""
-        essence = _without_accidents(value) if type(value) in _HOLDS_ACCIDENTS else value
-        pieces = self._pieces
-        pieces.clear()
-        self._pickler.is_readable = essence is value
-        try:
-            self._pickler.dump(essence)
-        except (ValueError, RecursionError):
-            self._begin(has_cycles=True)
-            pieces = self._pieces
-            try:
-                self._pickler.dump(essence)
-            finally:
-                self._begin(has_cycles=False)
-        except BaseException:
-            self._begin(has_cycles=False)
-            raise
-        if len(pieces) == 1:
-            return xxhash.xxh3_64_intdigest(pieces[0]) % FINGERPRINTS, len(pieces[0])
-        hasher, size = xxhash.xxh3_64(), 0
-        for piece in pieces:
-            data = piece.raw() if isinstance(piece, pickle.PickleBuffer) else piece
-            hasher.update(data)
-            size += len(data)
-        return hasher.intdigest() % FINGERPRINTS, size
-
-    def pack(self, value: Any) -> Packed:
-        """As `pack`, for the value that was described last. Its description may serve."""
-        return Packed(b"".join(self._pieces)) if self._pieces and self._pickler.is_readable else pack(value)
-
-    def _begin(self, *, has_cycles: bool) -> None:
-        self._pieces = _Pieces()
-        self._pickler = _Describing(self._pieces, pickle.HIGHEST_PROTOCOL)
-        self._pickler.fast = not has_cycles  # else the bytes would depend on which equal strings are one object
-
-
-def describe(value: Any) -> tuple[int, int]:
-    """A fingerprint of everything that the value holds, and about how many bytes that is."""
-    return Describer().describe(value)
-
-
-def _without_accidents(value: Any) -> Any:
-    """Leaves out what differs between processes and machines: the order of a set, and where a file was mounted."""
-    if type(value) is dict:
-        if _LOCATION_FIELDS.isdisjoint(value) and _HOLDS_ACCIDENTS.isdisjoint(map(type, value.values())):
-            return value
-        return {name: _without_accidents(field) for name, field in value.items() if name not in _LOCATION_FIELDS}
-    if isinstance(value, (set, frozenset)):
-        return sorted(map(describe, value))
-    return value

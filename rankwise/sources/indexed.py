@@ -1,7 +1,6 @@
 """Data that is read by index, and whose lengths are known."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -18,12 +17,12 @@ from rankwise.planning.lengths import unit_of
 from rankwise.planning.planner import WorstBatches, item_examples
 from rankwise.sources.base import Batches, ReadContext, Source
 from rankwise.sources.batch_maker import BatchMaker, BatchRequest, MadeBatch
+from rankwise.sources.batches import Planned, made_batches
 from rankwise.sources.indexable import check_indexable, check_one_length_each
 from rankwise.sources.mixed.repeats import AnyPlanner, planner_for
-from rankwise.sources.planned import PlannedRows, ScheduleProgress, continue_schedule, saved_bits, steps_done_at
-from rankwise.sources.row_order import without_order
+from rankwise.sources.planned import Schedule, ScheduleProgress, continue_schedule, saved_bits, steps_done_at
 from rankwise.sources.workers import WorkerPool, set_dataset_epoch
-from rankwise.state.position import Position, StepInfo
+from rankwise.state.position import Position, Progress, StepInfo
 
 _SPARES = 128
 _SPARES_OF_A_GROUP = 32
@@ -57,7 +56,7 @@ class IndexedSource(Source):
         check_lengths(self.lengths, options)
         check_one_length_each(dataset, self.examples)
         self._planners: dict[Any, AnyPlanner] = {}
-        self._resumed: tuple[Any, PlannedRows, int] | None = None
+        self._resumed: tuple[Any, Schedule, int] | None = None
         self._workers = WorkerPool()
 
     def data(self, context: ReadContext) -> dict[str, Any]:
@@ -95,25 +94,24 @@ class IndexedSource(Source):
 
     def read(self, position: Position, context: ReadContext) -> Batches:
         schedule, first_row = self._locate(position, context)
-        plan = schedule.plan
-        batch_ids = plan.batch_ids(context.rank)
-        seed_key = context.seed, context.rank, position.shuffle_epoch
-        dataset_epoch = None if context.evaluation else position.epoch
-        if dataset_epoch is not None:
-            set_dataset_epoch(self.dataset, dataset_epoch)
-        # Workers are asked ahead, and answer in order.
-        asked: deque[BatchRequest] = deque()
+        rank = context.rank
+        if not context.evaluation:
+            set_dataset_epoch(self.dataset, position.epoch)
 
-        def requests() -> Iterator[BatchRequest]:
-            for taken, indices in enumerate(plan.batches(context.rank, first_row)):
-                shape = plan.shape(batch_ids[first_row + taken])
-                batch_key = *seed_key, position.batches + taken
-                asked.append(BatchRequest(indices, shape, batch_key, dataset_epoch, self.lengths[indices]))
-                yield asked[-1]
+        def planned() -> Iterator[Planned]:
+            for row, indices in enumerate(schedule.plan.batches(rank, first_row), first_row):
+                step = schedule.step_at(row, rank, self._progress(schedule, row + 1), indices)
+                yield step, BatchRequest(indices, schedule.shape_at(row, rank), self.lengths[indices])
 
-        for row, made in enumerate(self._load(requests(), context, seed_key), first_row):
-            step = self._describe(schedule, row, context.rank, asked.popleft(), made)
-            yield step if made.is_ordered else without_order(step), made.batch
+        def review(step: StepInfo, request: BatchRequest, made: MadeBatch) -> MadeBatch:
+            if made.is_spare:
+                step.group = schedule.group_of(made.indices[0])
+            if (sources := schedule.sources) is not None:
+                step.sources = [sources.names[number] for number in sources.numbers_of(made.indices).tolist()]
+            return made
+
+        make_maker = partial(self.batch_maker, context.collate_fn, skip=context.skips_bad_examples)
+        yield from made_batches(planned(), position, context, pool=self._workers, make_maker=make_maker, review=review)
 
     def batch_maker(self, collate_fn: Callable[[Any], Any], *, skip: bool) -> BatchMaker:
         """What turns a request for a batch of this dataset into the batch."""
@@ -123,32 +121,8 @@ class IndexedSource(Source):
         """The batches most likely to run out of memory under these options, and the top cost."""
         return planner_for(self.lengths, options, replicas, groups=self._group_numbers).worst_batches()
 
-    def _describe(self, schedule: PlannedRows, row: int, rank: int, request: BatchRequest, made: MadeBatch) -> StepInfo:
-        """What is known of a batch: from the plan for all ranks, and from the worker for this one."""
-        plan = schedule.plan
-        real_length, padded_length, own_length = schedule.lengths_at(row, rank)
-        is_planned_filler = bool(plan.table[row, rank] < plan.fillers)
-        filler = is_planned_filler or made.is_spare
-        if filler:
-            own_length = 0.0
-        elif len(made.indices) < len(request.indices):
-            own_length = float(self.lengths[made.indices].sum())
-        return StepInfo(
-            indices=made.indices,
-            rows=request.shape[0] if request.shape else len(made.indices),
-            filler=filler,
-            fillers=schedule.fillers_at(row) + (filler and not is_planned_filler),
-            last=row + 1 == len(plan),
-            batches_left=len(plan) - row - 1,
-            real_length=real_length,
-            padded_length=padded_length,
-            step_examples=schedule.mean_step[0],
-            step_length=schedule.mean_step[1],
-            own_length=own_length,
-            progress=ScheduleProgress(schedule, row + 1),
-            group=None if self.groups is None else self.groups.labels[self.groups.numbers[made.indices[0]]],
-            skipped=[] if is_planned_filler else made.skipped,
-        )
+    def _progress(self, schedule: Any, row: int) -> Progress:
+        return ScheduleProgress(schedule, row)
 
     @cached_property
     def _spares(self) -> "_Spares":
@@ -192,30 +166,42 @@ class IndexedSource(Source):
             **of_the_rest,
         )
 
-    def _schedule(self, position: Position, context: ReadContext, done: Bools | None, steps_done: int) -> PlannedRows:
+    def _schedule(self, position: Position, context: ReadContext, done: Bools | None, steps_done: int) -> Schedule:
         planner = self._planner(context)
         if done is not None:
             # The training loop has the accumulation and the schedule of whole epochs, so the rest of one keeps both.
             rows_left = planner.rows_after(steps_done)
             planner = self._new_planner(context, done, rows_a_step=planner.accumulation, rows_left=rows_left)
         plan = planner.plan(context.seed, position.shuffle_epoch)
-        return PlannedRows(planner, plan, self.lengths, packed=self.options.packed, skipped=done)
+        return Schedule(
+            plan,
+            self.lengths,
+            items=planner.items,
+            accumulation=planner.accumulation,
+            mean_step=planner.mean_step,
+            packed=self.options.packed,
+            skipped=done,
+            groups=self.groups,
+        )
 
-    def _locate(self, position: Position, context: ReadContext) -> tuple[PlannedRows, int]:
+    def _locate(self, position: Position, context: ReadContext) -> tuple[Schedule, int]:
         """The schedule to follow, and its row that comes next."""
-        plan_without = partial(self._schedule, position, context)
         if not _has_done_bitmap(position):
-            return plan_without(None, 0), 0
+            return self._schedule(position, context, None, 0), 0
         key = position.progress, context.replicas, context.seed, context.accumulation, context.kept
         if self._resumed is None or self._resumed[0] != key:
-            saved = position.saved()
-            steps_done = steps_done_at(position, self.accumulation(context))
-            self._resumed = key, *continue_schedule(saved, saved["items"], plan_without, steps_done=steps_done)
+            self._resumed = key, *self._continued(position, context)
         return self._resumed[1:]
 
-    def _load(self, requests: Iterator[BatchRequest], context: ReadContext, seed_key: Sequence[int]) -> Iterator[Any]:
-        make_maker = partial(self.batch_maker, context.collate_fn, skip=context.skips_bad_examples)
-        return self._workers.answer(requests, make_maker, context.workers, seed_key)
+    def _continued(self, position: Position, context: ReadContext) -> tuple[Schedule, int]:
+        saved = position.saved()
+        steps_done = steps_done_at(position, self.accumulation(context))
+
+        def plan_without(done: Bools | None, rows_done: int) -> Schedule:
+            steps_ago = (saved["plan"]["step"] - rows_done) // (saved["plan"].get("accumulation") or 1)
+            return self._schedule(position, context, done, steps_done - steps_ago)
+
+        return continue_schedule(saved, saved["items"], plan_without)
 
 
 def _has_done_bitmap(position: Position) -> bool:

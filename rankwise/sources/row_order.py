@@ -12,7 +12,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from rankwise.planning.arrays import Bools, Floats, Ints
-from rankwise.sources.contents import describe, pack, unpack
+from rankwise.sources.contents import describe
+from rankwise.sources.holding import pack, unpack
 from rankwise.sources.workers import Examples
 from rankwise.state.position import StepInfo
 from rankwise.state.randomness import random_state, set_random_state

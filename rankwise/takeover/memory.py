@@ -7,7 +7,7 @@ from typing import Any
 from rankwise.planning import PlanOptions
 from rankwise.planning.arrays import Floats
 from rankwise.planning.cost import example_memory
-from rankwise.sources.contents import unpack
+from rankwise.sources.holding import unpack
 from rankwise.takeover.collator import Padding, probe_collator
 
 # A row that is taken to hold this many times the longest length makes memory go by rows alone.

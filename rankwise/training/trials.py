@@ -32,7 +32,7 @@ def trial_batch(loader: Loader[Any], options: PlanOptions, indices: list[int], s
     source = loader.source
     assert isinstance(source, IndexedSource)
     maker = source.batch_maker(LoaderCollator(loader.collate_fn, options), skip=loader.skipped.share > 0)
-    return maker[BatchRequest(indices, shape, seed_key=(), epoch=None, lengths=source.lengths[indices])].batch
+    return maker[BatchRequest(indices, shape, source.lengths[indices])].batch
 
 
 def read_out_of_turn(
@@ -47,7 +47,9 @@ def read_out_of_turn(
     assert isinstance(source, IndexedSource)
     context = loader.context(needs_ranks=False)
     seed_key = 0, 0, 0
-    requests = (BatchRequest(indices, shape, (*seed_key, indices[0]), epoch) for indices, shape in wanted)
+    requests = (
+        BatchRequest(indices, shape, seed_key=(*seed_key, indices[0]), epoch=epoch) for indices, shape in wanted
+    )
     make_maker = partial(source.batch_maker, context.collate_fn, skip=True)
     workers = replace(context.workers, persistent_workers=False, pin_memory=False)
     cpu = torch.device("cpu")

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankwise.planning import EpochPlan
-from rankwise.planning.arrays import Floats, Ints, ranges
-from rankwise.sources.mixed.planner import MixPlanner
-from rankwise.sources.planned import PlannedRows, ScheduleProgress
+from rankwise.planning.arrays import Ints
+from rankwise.sources.planned import Schedule, ScheduleProgress
 from rankwise.state.bitmaps import decode_bits, encode_bits
 from rankwise.state.position import PositionError, Progress
 
@@ -40,41 +38,17 @@ class History:
         return {part.name: {"lengths": part.lengths, "seen": _encode(self.seen[part.span])} for part in self.parts}
 
 
-class MixRows(PlannedRows):
-    """The schedule of an epoch of a mix, or of its rest.
+@dataclass(eq=False, kw_only=True)
+class MixSchedule(Schedule):
+    """The schedule of an epoch of a mix, or of its rest."""
 
-    Attributes:
-        history: What had been trained before it.
-        draws: How often it holds each example.
-        weights: The digests of the weights that the epoch may be finished under, as it is.
-    """
-
-    def __init__(
-        self,
-        planner: MixPlanner,
-        plan: EpochPlan,
-        lengths: Floats,
-        *,
-        packed: bool,
-        history: History,
-        draws: Ints,
-        weights: list[str],
-    ) -> None:
-        super().__init__(planner.of_slots, plan, lengths, packed=packed, skipped=None)
-        self.mean_step = planner.mean_step
-        self.history = history
-        self.draws = draws
-        self.weights = weights
+    history: History  # what had been trained before it
+    draws: Ints  # how often it holds each example
+    weights: list[str]  # the digests of the weights that the epoch may be finished under, as it is
 
     def trained_before(self, row: int) -> Ints:
         """How often each example is in the earlier rows."""
         return np.bincount(self.plan.items_before(row), minlength=len(self.draws))
-
-    def examples_at(self, row: int) -> Ints:
-        """The examples of all ranks' batches in one row, fillers left out."""
-        plan = self.plan
-        batches = plan.table[row][plan.table[row] >= plan.fillers]
-        return plan.members[ranges(plan.bounds[batches], plan.bounds[batches + 1] - plan.bounds[batches])]
 
     @cached_property
     def saved_sources(self) -> dict[str, Any]:
@@ -89,7 +63,7 @@ class MixRows(PlannedRows):
 class MixProgress(ScheduleProgress):
     """The place before one row of a mix's schedule."""
 
-    schedule: MixRows
+    schedule: MixSchedule
     row: int
 
     def entries(self) -> dict[str, Any]:

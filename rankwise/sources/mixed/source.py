@@ -1,7 +1,7 @@
 """The source of a `BucketLoader` whose dataset is a `Mix`."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,21 +10,20 @@ from rankwise.distributed.collectives import gather_objects
 from rankwise.lengths.digest import digest
 from rankwise.planning import Buckets, PlanOptions
 from rankwise.planning.arrays import Ints
-from rankwise.planning.cost import both_sides, over_budget
+from rankwise.planning.cost import over_budget
 from rankwise.planning.groups import Groups, as_groups, lengths_and_groups
 from rankwise.planning.planner import WorstBatches
 from rankwise.progress import print_once
 from rankwise.sources.base import Batches, ReadContext, Source
-from rankwise.sources.batch_maker import BatchRequest, MadeBatch
 from rankwise.sources.indexable import check_indexable, check_one_length_each
 from rankwise.sources.indexed import IndexedSource
 from rankwise.sources.libraries import is_indexed
 from rankwise.sources.mix import Mix
 from rankwise.sources.mixed.planner import MixPlanner, usable_examples
-from rankwise.sources.mixed.progress import History, MixProgress, MixRows, Part, read_interrupted, times_seen
+from rankwise.sources.mixed.progress import History, MixProgress, MixSchedule, Part, read_interrupted, times_seen
 from rankwise.sources.mixed.quotas import Quota, quotas_of
-from rankwise.sources.planned import PlannedRows, steps_done_at
-from rankwise.state.position import Position, Progress, StepInfo
+from rankwise.sources.planned import Sources, steps_done_at
+from rankwise.state.position import Position, Progress
 
 
 class MixedSource(IndexedSource):
@@ -44,7 +43,7 @@ class MixedSource(IndexedSource):
         self._first_weights = mix.weights_digest()
         self._changes_compared = mix.changes
         self._whole: tuple[Any, MixPlanner] | None = None
-        self._located: tuple[Any, MixRows, int] | None = None
+        self._located: tuple[Any, MixSchedule, int] | None = None
 
     def settings(self, context: ReadContext) -> dict[str, Any]:
         return {**super().settings(context), "the mix's weights": self.dataset.weights_digest()}
@@ -123,7 +122,7 @@ class MixedSource(IndexedSource):
             groups=self._group_numbers,
         )
 
-    def _locate(self, position: Position, context: ReadContext) -> tuple[MixRows, int]:
+    def _locate(self, position: Position, context: ReadContext) -> tuple[MixSchedule, int]:
         whole = self._whole_planner(context)
         key = whole, context.seed, position.shuffle_epoch, position.progress, position.batches > 0
         if self._located is None or self._located[0] != key:
@@ -132,7 +131,7 @@ class MixedSource(IndexedSource):
             self._located = key, *located
         return self._located[1:]
 
-    def _begin(self, position: Position, context: ReadContext) -> MixRows:
+    def _begin(self, position: Position, context: ReadContext) -> MixSchedule:
         """The schedule of a whole epoch."""
         whole = self._whole_planner(context)
         seen = times_seen(position.progress, self._parts)
@@ -141,7 +140,7 @@ class MixedSource(IndexedSource):
         draws = whole.draw(seen, context.seed, position.shuffle_epoch)
         return self._rows(seen, draws, position, context)
 
-    def _resume(self, position: Position, context: ReadContext) -> tuple[MixRows, int]:
+    def _resume(self, position: Position, context: ReadContext) -> tuple[MixSchedule, int]:
         """The interrupted schedule and its next row if it comes out the same, else a schedule for the rest."""
         saved = read_interrupted(position.saved(), self._parts)
         seen = saved.seen + saved.trained
@@ -163,37 +162,33 @@ class MixedSource(IndexedSource):
         schedule.weights = saved.weights
         return schedule, row
 
-    def _rows(self, seen: Ints, draws: Ints, position: Position, context: ReadContext, steps_ago: int = 0) -> MixRows:
+    def _rows(
+        self, seen: Ints, draws: Ints, position: Position, context: ReadContext, steps_ago: int = 0
+    ) -> MixSchedule:
         """The schedule of these draws, from so many optimizer steps ago. It has the epoch's usual number of batches."""
         whole = self._whole_planner(context)
         sources = [np.arange(part.span.start, part.span.stop) for part in self._parts]
         steps_done = steps_done_at(position, whole.of_slots.accumulation) - steps_ago
         planner = whole.for_draws(draws, sources, steps_done=steps_done)
-        return MixRows(
-            planner,
+        stops = np.array([part.span.stop for part in self._parts])
+        numbers_of: Any = partial(stops.searchsorted, side="right")
+        return MixSchedule(
             planner.plan(draws, seen, context.seed, position.shuffle_epoch),
             self.lengths,
+            items=len(draws),
+            accumulation=planner.of_slots.accumulation,
+            mean_step=planner.mean_step,
             packed=self.options.packed,
+            groups=self.groups,
+            sources=Sources(list(self.dataset.spans), numbers_of, by_length=self.dataset.share_of == "length"),
             history=History(self._parts, seen),
             draws=draws,
             # A resumed script builds its mix with the first weights again, and may not repeat a later assignment.
             weights=[self.dataset.weights_digest(), self._first_weights],
         )
 
-    def _describe(self, schedule: PlannedRows, row: int, rank: int, request: BatchRequest, made: MadeBatch) -> StepInfo:
-        assert isinstance(schedule, MixRows)
-        step = super()._describe(schedule, row, rank, request, made)
-        names = list(self.dataset.spans)
-        examples = schedule.examples_at(row)
-        sizes = both_sides(self.lengths[examples]) if self.dataset.share_of == "length" else None
-        amounts = np.bincount(self._source_numbers(examples), weights=sizes, minlength=len(names))
-        step.progress = MixProgress(schedule, row + 1)
-        step.sources = [names[number] for number in self._source_numbers(made.indices).tolist()]
-        step.source_amounts = dict(zip(names, amounts.tolist(), strict=True))
-        return step
-
-    def _source_numbers(self, indices: Ints | list[int]) -> Ints:
-        return np.searchsorted([part.span.stop for part in self._parts], indices, side="right")
+    def _progress(self, schedule: Any, row: int) -> Progress:
+        return MixProgress(schedule, row)
 
 
 def _groups_of(mix: Mix, groups: Any) -> Any:

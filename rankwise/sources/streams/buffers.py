@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from rankwise.distributed.exchange import Exchange, NotRepeatedError, StreamError, one_for_each_rank
 from rankwise.lengths.digest import digest
 from rankwise.planning.arrays import Bools, Floats, Ints, bounds_of
 from rankwise.planning.checks import check_lengths
 from rankwise.planning.cost import example_costs
 from rankwise.planning.groups import Groups, as_groups
+from rankwise.sources.mixed.streams import Choice, Mixer, Offered
+from rankwise.sources.planned import Sources
 from rankwise.sources.streams.batching import Buffer, BufferPlanner
 from rankwise.sources.streams.checkpoint import Cursor, Place, Span, StreamState
 from rankwise.sources.streams.checks import check_own_parts, check_same_examples
-from rankwise.sources.streams.exchange import Exchange, NotRepeatedError, StreamError, one_for_each_rank
 from rankwise.sources.streams.interleaving import Interleaver
 from rankwise.sources.streams.items import Items, Offer
 from rankwise.sources.streams.layout import Share
-from rankwise.sources.streams.mixing import Choice, Mixer
 from rankwise.sources.streams.reading import Readers, cannot_be_batched
-from rankwise.sources.streams.remainders import remainders
 
 Offers = list[list[Offer]]  # by rank, then by dataset
 
@@ -110,7 +110,7 @@ class Buffers:
         for _ in range(2):
             (offers,) = self._offers(exchange, min(1.0, examples / self.share.count))
             items = Items.joined([self._labelled(offer.items, source) for source, offer in enumerate(offers)])
-            examples = max(examples, round(steps * self.planner.examples_in_step(items.lengths)))
+            examples = max(examples, round(steps * self.planner.steps.examples_in_step(items.lengths)))
         return items.lengths, None if items.groups is None else as_groups(items.groups).numbers
 
     def _limits(self, part: float) -> list[tuple[float, float]]:
@@ -151,7 +151,7 @@ class Buffers:
     def _check_lengths(self, interleaver: Interleaver, items: Items) -> None:
         """Raises for an example that the options cannot batch, and names it."""
         options = self.planner.options
-        if self.planner.has_ready_batches or not items.counts.any():
+        if self.planner.steps.has_ready_batches or not items.counts.any():
             return
 
         def problem(lengths: Floats) -> ValueError | None:
@@ -162,7 +162,7 @@ class Buffers:
                 return None if options.oversize == "drop" and "fit no batch" in str(error) else error
             return None
 
-        overall = problem(items.lengths[items.is_usable])
+        overall = problem(items.usable_lengths)
         if overall is None:
             return
         for shard, staged in interleaver.staged():
@@ -174,7 +174,7 @@ class Buffers:
     def _take_level_work(self, offers: Offers) -> None:
         """Each rank that has enough gives the same amount of work, so that none waits."""
         flat = [offer for (offer,) in offers]
-        work = [np.cumsum(self._work(offer.items.lengths[offer.items.is_usable])) for offer in flat]
+        work = [np.cumsum(self._work(offer.items.usable_lengths)) for offer in flat]
         totals = [own[-1] for own, offer in zip(work, flat, strict=True) if not offer.is_all and len(own)]
         is_last = all(offer.is_all for offer in flat)
         if not is_last:
@@ -183,7 +183,7 @@ class Buffers:
         self._take(offers, choice, most=math.inf, earlier=None if is_last else [])
 
     def _work(self, lengths: Floats) -> Floats:
-        if self.planner.has_ready_batches or self.planner.has_set_steps or not len(lengths):
+        if self.planner.steps.has_ready_batches or self.planner.steps.is_size_set or not len(lengths):
             return np.ones(len(lengths))
         return example_costs(lengths, self.planner.options)
 
@@ -196,16 +196,16 @@ class Buffers:
             like = self._like_the_mix(offers, mixer)
             groups = 0 if like.groups is None else len(set(like.groups.tolist()))
             choice = mixer.choose(
-                offers,
-                step=self.planner.examples_in_step(like.lengths),
-                groups_need=groups and groups * self.planner.group_units(like.lengths).row,
-                has_set_steps=self.planner.has_set_steps,
+                [[Offered(offer.items.usable_lengths, offer.is_all) for offer in own] for own in offers],
+                step=self.planner.steps.examples_in_step(like.lengths),
+                groups_need=groups and groups * self.planner.steps.group_needs(like.lengths),
+                has_set_steps=self.planner.steps.is_size_set,
                 rest=rest,
             )
             if rest is None and not choice.restarts and not any(offer.is_all for own in offers for offer in own):
                 self._check_size(offers, examples=choice.cut / mixer.mean_amount)
             taken = self._take(offers, choice, most=mixer.examples_left, earlier=None if choice.restarts else earlier)
-            amount = mixer.settle(taken)
+            amount = mixer.settle([[items.usable_lengths for items in own] for own in taken])
             if not choice.restarts or not mixer.examples_left:
                 return
             earlier += [self._labelled(own, source) for by_source in taken for source, own in enumerate(by_source)]
@@ -232,11 +232,12 @@ class Buffers:
         order = np.argsort(points, kind="stable")
         count = int(min(int(np.count_nonzero((points <= choice.cut + 1e-6) & (points < math.inf))), most))
         planner = self.planner
-        if earlier is not None and count < most and (planner.has_set_steps or planner.has_ready_batches):
+        if earlier is not None and count < most and (planner.steps.is_size_set or planner.steps.has_ready_batches):
             offered = [self._labelled(offer.items, source) for own in offers for source, offer in enumerate(own)]
             all_items = Items.joined([*earlier, Items.joined(offered)[order[:count]]])
             groups = None if all_items.groups is None else as_groups(all_items.groups).numbers
-            count = max(0, planner.whole_steps(all_items.lengths, groups) - (len(all_items) - count))
+            whole = planner.steps.whole_steps(all_items.lengths, groups, surplus=planner.surplus)
+            count = max(0, whole - (len(all_items) - count))
         offer_of = np.repeat(np.arange(len(flat)), [len(own) for own in flat])
         counts = np.bincount(offer_of[order[:count]], minlength=len(flat)).reshape(len(offers), -1)
         taken = [
@@ -254,10 +255,10 @@ class Buffers:
 
     def _check_size(self, offers: Offers, *, examples: float) -> None:
         planner = self.planner
-        if not (self.checks_size and planner.has_set_steps) or planner.has_ready_batches:
+        if not (self.checks_size and planner.steps.is_size_set) or planner.steps.has_ready_batches:
             return
         offered = Items.joined([offer.items for own in offers for offer in own])
-        steps = examples / planner.examples_in_step(offered.lengths[offered.is_usable])
+        steps = examples / planner.steps.examples_in_step(offered.usable_lengths)
         if steps < _LEAST_FILL:
             raise ValueError(
                 f"A full buffer of {examples:.0f} examples holds only {steps:.0%} of an optimizer step, so every step "
@@ -313,7 +314,7 @@ class Buffers:
             items=items,
             own=Items.joined(own),
             starts=bounds_of(counts.sum(axis=1)),
-            source_of=source_of,
+            sources=None if self.mixer is None else Sources(list(states), source_of.take, self.mixer.by_length),
             groups=Groups(source_of, list(states)) if self.share.groups_by_source else _groups_of(items),
             size=sum(sizes),
             is_last=not (self._all[0].ranks_reading if self.mixer is None else self.mixer.examples_left),
@@ -328,16 +329,18 @@ class Buffers:
         shard, items, by_span = self._all[0].shard, buffer.items, None
         if buffer.groups is not None and not buffer.is_last and items.counts.any():
             usable, is_held = items.is_usable, np.zeros(len(items), dtype=bool)
-            units = self.planner.group_units(items.lengths[usable])
             buffers_back = len(items) / (self.share.count * shard.replicas)
-            is_held[usable] = remainders(buffer.groups.numbers[usable], units, buffers_back=buffers_back)
+            is_held[usable] = self.planner.steps.remainders(
+                items.lengths[usable], buffer.groups.numbers[usable], buffers_back=buffers_back
+            )
             buffer, by_span = buffer._replace(is_held=is_held), buffer.place.by_span(is_held)
         for name, interleaver in self.share.interleavers.items():
             interleaver.hold_over(None if by_span is None else by_span[name][shard.rank])
         self._restart_ended()
-        if self.mixer is not None and buffer.is_held is not None:
-            for source, name in enumerate(self.share.interleavers):
-                self.mixer.give_back(name, int(np.count_nonzero(buffer.source_of[buffer.is_held] == source)))
+        if self.mixer is not None and buffer.sources is not None and buffer.is_held is not None:
+            held = buffer.sources.numbers_of(np.flatnonzero(buffer.is_held))
+            for source, name in enumerate(buffer.sources.names):
+                self.mixer.give_back(name, int(np.count_nonzero(held == source)))
         return buffer
 
     def _restart_ended(self) -> None:

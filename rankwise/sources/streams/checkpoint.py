@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from rankwise.distributed.exchange import NotRepeatedError
 from rankwise.planning.arrays import Bools
-from rankwise.sources.planned import PlannedRows, ScheduleProgress
-from rankwise.sources.streams.exchange import NotRepeatedError
+from rankwise.sources.planned import Schedule, ScheduleProgress
 from rankwise.state.bitmaps import decode_bits, encode_bits
 from rankwise.state.position import PositionError
 
@@ -29,6 +29,7 @@ class Cursor:
     ended: bool = False
     last: int | None = None  # the fingerprint of the example before `read`
     unreadable: tuple[int, ...] = ()  # the positions from `read` on that were skipped, and must be so again
+    is_version_2: bool = False  # the shard was begun under that format, and keeps its kind of fingerprint to its end
 
     # Where a resume on other ranks has broken up a buffer, the examples from `read` to `until` are read again.
     until: int = 0
@@ -147,7 +148,7 @@ class StreamProgress:
     """The place before one row of a buffer's plan."""
 
     place: Place
-    schedule: PlannedRows
+    schedule: Schedule
     row: int
     ends_epoch: bool = False
     following: Place | None = None  # if so, what the next epoch must remember
@@ -229,6 +230,7 @@ def _entries_of(state: StreamState, identity: Any) -> dict[str, Any]:
         return [
             *(start.read, start.ended, start.last, start.shard, start.until, start.trained, start.owed),
             *(start.state_read, span.taken, span.checksum, span.ends, start.epoch, start.unreadable),
+            start.is_version_2,
         ]
 
     return {
@@ -256,9 +258,9 @@ def _dataset_states(state: StreamState) -> list[list[Any]] | None:
 def _stream_state(entries: Mapping[str, Any], states: Any) -> StreamState:
     def span(row: list[Any], worker: int, opening: Any, state: Any) -> Span:
         read, ended, last, shard, until, trained, owed, state_read, taken, checksum, ends, *added = row
-        epoch, unreadable = added or (entries["epoch"], ())  # version 2 had neither
+        epoch, unreadable, is_version_2 = added or (entries["epoch"], (), True)
         shard = worker if shard is None else shard
-        cursor = Cursor(shard, epoch, read, ended, last, tuple(unreadable), until, trained, owed)
+        cursor = Cursor(shard, epoch, read, ended, last, tuple(unreadable), is_version_2, until, trained, owed)
         return Span(replace(cursor, opening=opening, state=state, state_read=state_read), taken, checksum, ends)
 
     spans = [

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankwise.distributed.exchange import StreamError
 from rankwise.planning.arrays import Ints
 from rankwise.sources.contents import FINGERPRINTS
 from rankwise.sources.streams.checkpoint import Span
-from rankwise.sources.streams.exchange import StreamError
 from rankwise.sources.streams.items import Items
 
 _IF_AUGMENTED = "If the examples are the same but for some random field, give the loader identify=."

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import repeat
 from typing import Any
 
+import numpy as np
+
+from rankwise.planning.arrays import Ints
 from rankwise.planning.seeds import shared_stream
 from rankwise.sources import libraries
 from rankwise.sources.contents import describe
@@ -29,6 +31,7 @@ class Shard:
     seed: int  # the ranks' shared one
     seed_rank: int  # stands for the rank in seeds: 0 where all ranks must draw alike
     block: int  # examples that are read at once, after seeding the random streams
+    chunk_examples: int  # blocks of small examples are handed over together, up to so many examples
     chunk_bytes: int  # a block is handed over in several chunks where it is larger than this
     rank: int
     replicas: int  # the ranks that read a part of their own
@@ -89,10 +92,9 @@ class Stream:
         """What the dataset's code runs inside of."""
         return nullcontext()
 
-    def keys(self, shard: Shard, positions: range) -> Any:
-        """What `StepInfo.indices` calls these examples."""
-        first = self._owner(shard) + (shard.cursor.shard << _WORKER_BITS)
-        return range(first + positions.start, first + positions.stop)
+    def keys(self, shard: Shard, positions: range) -> Ints:
+        """What `StepInfo.indices` calls these examples. Those of `Shards` are called by the key and their position."""
+        return self._owner(shard) + (shard.cursor.shard << _WORKER_BITS) + np.arange(positions.start, positions.stop)
 
     def name(self, shard: Shard, position: int) -> str:
         """The example as an error names it."""
@@ -118,10 +120,9 @@ class IndexedStream(Stream):
         steps, count = self._steps(shard)
         return Opened(map(partial(_example_at, self.dataset), (step % count for step in steps[first:])), first)
 
-    def keys(self, shard: Shard, positions: range) -> Any:
+    def keys(self, shard: Shard, positions: range) -> Ints:
         steps, count = self._steps(shard)
-        owner = self._owner(shard)
-        return [owner + step % count for step in steps[positions.start : positions.stop]]
+        return self._owner(shard) + np.array([step % count for step in steps[positions.start : positions.stop]])
 
     def name(self, shard: Shard, position: int) -> str:
         steps, count = self._steps(shard)
@@ -158,8 +159,8 @@ class ShardStream(Stream):
     def surroundings(self) -> AbstractContextManager[Any]:
         return libraries.as_only_worker()
 
-    def keys(self, shard: Shard, positions: range) -> Any:
-        return list(zip(repeat(shard.cursor.shard), positions))
+    def keys(self, shard: Shard, positions: range) -> Ints:
+        return np.full(len(positions), shard.cursor.shard)
 
     def name(self, shard: Shard, position: int) -> str:
         number = shard.cursor.shard

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from rankwise.distributed.exchange import NotRepeatedError
 from rankwise.planning.arrays import Bools
 from rankwise.planning.seeds import shared_stream
 from rankwise.sources.contents import FINGERPRINTS
 from rankwise.sources.streams.checkpoint import Cursor, Span, StreamState, buffer_order
 from rankwise.sources.streams.checks import Sample
 from rankwise.sources.streams.datasets import Shard, Stream
-from rankwise.sources.streams.exchange import NotRepeatedError
 from rankwise.sources.streams.items import Items, Offer
 from rankwise.sources.streams.reading import Readers
 from rankwise.state.bitmaps import decode_bits, encode_bits

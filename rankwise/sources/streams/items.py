@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankwise.distributed.exchange import StreamError
 from rankwise.planning.arrays import Bools, Floats, Ints
 from rankwise.sources.contents import FINGERPRINTS
-from rankwise.sources.streams.exchange import StreamError
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Items:
 
     # These stay on the rank that read the items.
     examples: Any = None  # which may be packed; a `BadExample` stands for one that was skipped
-    keys: Any = None  # for `StepInfo.indices`; they sort into dataset order
+    keys: Any = None  # from `Stream.keys`
     positions: Any = None  # in the shard
     fingerprints: Any = None
     sizes: Any = None  # in bytes
@@ -41,8 +41,14 @@ class Items:
     @classmethod
     def none(cls) -> "Items":
         """No items."""
-        numbers, objects = np.zeros(0, dtype=np.int64), as_column([])
-        return cls(np.zeros(0), numbers, None, objects, objects, numbers, numbers, numbers)
+        numbers = np.zeros(0, dtype=np.int64)
+        return cls(np.zeros(0), numbers, None, as_column([]), numbers, numbers, numbers, numbers)
+
+    @classmethod
+    def unknown(cls, lengths: Floats) -> "Items":
+        """Places for items of these lengths, which this rank may come to hold."""
+        counts, keys, positions, sizes = np.zeros((4, len(lengths)), dtype=np.int64)
+        return cls(lengths.copy(), counts, None, np.full(len(lengths), None), keys, positions, sizes=sizes)
 
     @classmethod
     def joined(cls, parts: Sequence["Items"]) -> "Items":
@@ -58,6 +64,11 @@ class Items:
     def is_usable(self) -> Bools:
         """Which items are to be trained."""
         return self.counts > 0
+
+    @property
+    def usable_lengths(self) -> Floats:
+        """The lengths of those."""
+        return self.lengths[self.is_usable]
 
     def for_other_ranks(self) -> "Items":
         """What they need to plan these items."""

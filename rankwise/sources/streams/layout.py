@@ -22,6 +22,7 @@ _TURNS = 64  # that the workers take to fill a buffer
 _LARGEST_BLOCK = 256
 _LARGEST_SHARD_BLOCK = 64
 _OPEN_SHARDS = 4  # that a rank reads side by side, at least
+_LONGEST_CHUNK = 1024
 _CHUNKS_IN_BUFFER = 32  # for each shard, by bytes, so that what workers read ahead stays a small part of the limit
 _LARGEST_GROWN_BUFFER = 100_000  # where a resume on fewer ranks keeps what all buffers hold together
 
@@ -151,6 +152,9 @@ class Layout:
         is_common = self.is_common(context)
         widths = [self._width(stream, own, context) for stream, own in zip(self.streams.values(), shares, strict=True)]
         keeps_state = not readers.workers or context.workers.persistent_workers or self.is_mix
+        # Ranks that read their own parts between steps would each hold up the others with a long chunk.
+        has_long_chunks = readers.workers or self.holders(context) == 1
+        chunk_examples = max(1, min(_LONGEST_CHUNK, self.buffer_size // (2 * sum(widths)))) if has_long_chunks else 1
         interleavers = {}
         for number, (name, stream) in enumerate(self.streams.items()):
             # A dataset may shuffle with the user's seed and then take this rank's part, so ranks that the user
@@ -162,6 +166,7 @@ class Layout:
                 seed=context.seed,
                 seed_rank=0 if is_common or stream.shards is not None or is_seeded_alike else context.rank,
                 block=self._block(name, context),
+                chunk_examples=chunk_examples,
                 chunk_bytes=max(1, self.buffer_bytes // (_CHUNKS_IN_BUFFER * sum(widths))),
                 rank=0 if is_common else context.rank,
                 replicas=self.holders(context),

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -14,13 +15,15 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from rankwise.distributed.exchange import NotRepeatedError, StreamError
 from rankwise.planning import as_lengths
 from rankwise.planning.arrays import Floats
 from rankwise.planning.groups import plain_label
 from rankwise.progress import Bar, Tally, is_rank_zero
-from rankwise.sources.contents import Describer
+from rankwise.sources.collating import MOST_BAD_IN_A_ROW
+from rankwise.sources.contents import describe, describe_example
+from rankwise.sources.holding import compact, pack
 from rankwise.sources.streams.datasets import Opened, Shard, Stream
-from rankwise.sources.streams.exchange import NotRepeatedError, StreamError
 from rankwise.sources.streams.items import Items, as_column, mixed_sides
 from rankwise.sources.workers import (
     DatasetProxy,
@@ -34,8 +37,11 @@ from rankwise.state.randomness import random_state, set_random_state
 
 _CPU = torch.device("cpu")
 _CHUNKS_AHEAD = 3  # of each shard
+# A chunk takes no further block once it has so many bytes, or has taken so long.
+_FULL_CHUNK_BYTES = 2_000_000
+_FULL_CHUNK_SECONDS = 0.1
+_COLUMNS = 6  # of a row: the example as it is held, its length, fingerprint, size, number of examples, and group
 _SKIP_WORTH_A_BAR = 256  # examples; a dataset's own state is seldom further back
-MOST_BAD_IN_A_ROW = 10_000  # an iterator that only ever raises would never fill a batch
 _NUMBERS = count()  # for open shards, so that a worker that outlives a pass can tell its old ones
 
 
@@ -179,7 +185,7 @@ class _ShardReader:
         self._shows_bar = shows_bar and not shard.cursor.shard and stream.shards is None
         self._in_worker = get_worker_info() is not None
         self._is_seeded = self._in_worker or not shard.is_version_1
-        self._describer = Describer()
+        self._has_other_fingerprints = measures.identify is not None or shard.cursor.is_version_2
         self._opened: Opened | None = None
         self._position = shard.cursor.read
         self._random_state: dict[str, Any] | None = None  # where a chunk ended inside a block
@@ -189,19 +195,17 @@ class _ShardReader:
 
     def next_chunk(self, number: int) -> Chunk:
         first = self._position
-        rows: list[tuple[Any, ...]] = []
+        cells: list[Any] = []  # row after row, as a tuple for each would keep the garbage collector busy
         ended, state, error = True, None, None
         try:
             with self._own_random_streams(), self._stream.surroundings():
-                opened = self._opened or self._open()
-                ended = self._read_into(rows, opened)
-                state = opened.state()
+                ended, state = self._read_chunk(cells, self._opened or self._open())
         except (StreamError, NotRepeatedError) as raised:
             error = raised.with_traceback(None)
         except Exception:
             error = self._failure()
         try:
-            items = self._as_items(rows, first)
+            items = self._as_items(cells, first)
         except StreamError as raised:
             items, error = Items.none(), raised.with_traceback(None)
         opening = None if self._opened is None else self._opened.opening
@@ -262,9 +266,24 @@ class _ShardReader:
             self._position += 1
         return last
 
-    def _read_into(self, rows: list[tuple[Any, ...]], opened: Opened) -> bool:
-        """Reads to the end of the block or of the chunk's bytes, and says whether the shard has ended."""
-        room, read, measured = self._shard.chunk_bytes, opened.read, self._measured
+    def _read_chunk(self, cells: list[Any], opened: Opened) -> tuple[bool, Any]:
+        """Reads one block or several. It gives whether the shard has ended, and the dataset's own state."""
+        shard, started, size = self._shard, time.monotonic(), 0
+        while True:
+            ended, block_size = self._read_block(cells, opened, room=shard.chunk_bytes - size)
+            state, size = opened.state(), size + block_size
+            is_full = (
+                self._position % shard.chunk_examples < shard.block
+                or size >= min(shard.chunk_bytes, _FULL_CHUNK_BYTES)
+                or time.monotonic() - started > _FULL_CHUNK_SECONDS
+            )
+            # A resume reads on from the latest state, so none is passed over.
+            if ended or is_full or state is not None:
+                return ended, state
+
+    def _read_block(self, cells: list[Any], opened: Opened, *, room: int) -> tuple[bool, int]:
+        """Reads to the block's end, or until `room` bytes. It gives whether the shard has ended, and the bytes."""
+        read, measured, size = opened.read, self._measured, 0
         self._seed(self._position)
         for _ in range(self._position, self._block_end()):
             try:
@@ -272,59 +291,67 @@ class _ShardReader:
             except StopIteration:
                 if self._unconfirmed is not None:
                     raise self._unconfirmed from None
-                return True
+                return True, size
             except Exception:
                 self._note_failed_iterator(opened)
                 row = self._failed_row()
             else:
                 self._unconfirmed = None
                 row = measured(example)
-            rows.append(row)
+            cells += row
             self._position += 1
-            room -= row[3]
-            if room <= 0:
+            size += row[3]
+            if size >= room:
                 break
-        return False
+        return False, size
 
     def _block_end(self) -> int:
         return self._position - self._position % self._shard.block + self._shard.block
 
     def _measured(self, example: Any) -> tuple[Any, ...]:
-        """The example as it is held, its length, fingerprint, size, number of examples, and group."""
+        """The example's row."""
         measures = self._measures
         try:
             length = measures.length(example)
             group = None if measures.groups is None else _as_label(measures.groups(example))
-            fingerprint, size = self._describer.describe(example)
-            held = self._describer.pack(example) if self._in_worker else example
-            if measures.identify is not None:
-                fingerprint, _ = self._describer.describe(measures.identify(example))
+            held = compact(example)
+            fingerprint, size = describe_example(held)
+            if self._has_other_fingerprints:
+                fingerprint = self._other_fingerprint(example)
+            if self._in_worker:
+                held = pack(held)
         except Exception:
             return self._failed_row()
         return held, length, fingerprint, size, len(example) if self._stream.has_ready_batches else 1, group
 
-    def _as_items(self, rows: list[tuple[Any, ...]], first: int) -> Items:
-        if not rows:
+    def _other_fingerprint(self, example: Any) -> int:
+        identify = self._measures.identify
+        identity = example if identify is None else identify(example)
+        return (describe if self._shard.cursor.is_version_2 else describe_example)(identity)[0]
+
+    def _as_items(self, cells: list[Any], first: int) -> Items:
+        if not cells:
             return Items.none()
-        positions = range(first, first + len(rows))
+        positions = range(first, first + len(cells) // _COLUMNS)
         try:
-            lengths = np.array(as_lengths([row[1] for row in rows]))
+            lengths = np.array(as_lengths(cells[1::_COLUMNS]))
         except ValueError:  # one at a time shows which it is
-            rows = [self._with_checked_length(row, position) for row, position in zip(rows, positions, strict=True)]
-            lengths = _with_zeros([row[1] for row in rows])
-        examples, _, fingerprints, sizes, counts, groups = zip(*rows, strict=True)
+            for start, position in zip(range(0, len(cells), _COLUMNS), positions, strict=True):
+                cells[start : start + _COLUMNS] = self._with_checked_length(cells[start : start + _COLUMNS], position)
+            lengths = _with_zeros(cells[1::_COLUMNS])
+        examples, _, fingerprints, sizes, counts, groups = (cells[column::_COLUMNS] for column in range(_COLUMNS))
         return Items(
             lengths=lengths,
             counts=np.array(counts, dtype=np.int32),
             groups=None if self._measures.groups is None else as_column(groups),
             examples=as_column(examples),
-            keys=as_column(self._stream.keys(self._shard, positions)),
+            keys=self._stream.keys(self._shard, positions),
             positions=np.arange(positions.start, positions.stop),
             fingerprints=np.array(fingerprints, dtype=np.int64),
             sizes=np.array(sizes, dtype=np.int64),
         )
 
-    def _with_checked_length(self, row: tuple[Any, ...], position: int) -> tuple[Any, ...]:
+    def _with_checked_length(self, row: list[Any], position: int) -> Sequence[Any]:
         if isinstance(row[0], BadExample):
             return row
         try:

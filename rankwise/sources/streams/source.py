@@ -1,6 +1,5 @@
 """The source for all data that is read into buffers: begins, pauses and resumes passes, and has batches collated."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -10,26 +9,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from rankwise.distributed.exchange import Exchange, NotRepeatedError, as_on_first_process, open_exchange
 from rankwise.planning import PlanOptions
 from rankwise.planning.arrays import Floats, Ints
+from rankwise.planning.shapes import Shapes
 from rankwise.progress import print_once
 from rankwise.sources.base import Batches, ReadContext, Source
 from rankwise.sources.batch_maker import BatchMaker, BatchRequest, MadeBatch
-from rankwise.sources.contents import pack
+from rankwise.sources.batches import made_batches
 from rankwise.sources.mix import Mix
+from rankwise.sources.mixed.streams import Mixer
 from rankwise.sources.planned import saved_bits
-from rankwise.sources.row_order import without_order
-from rankwise.sources.streams.accumulation import accumulation_for
-from rankwise.sources.streams.batching import READY_BATCHES, BufferPlanner
+from rankwise.sources.streams.batching import BufferPlanner
 from rankwise.sources.streams.buffers import Buffers, at_openings
 from rankwise.sources.streams.checkpoint import Place, StreamProgress, as_changed, explain_not_repeated, read_place
-from rankwise.sources.streams.exchange import Exchange, NotRepeatedError, as_on_first_process, open_exchange
 from rankwise.sources.streams.items import Items
 from rankwise.sources.streams.layout import Layout, is_read_once
-from rankwise.sources.streams.mixing import Mixer
-from rankwise.sources.streams.passes import Planned, StreamPass
+from rankwise.sources.streams.passes import StreamPass
 from rankwise.sources.streams.reading import ChunkServer, Measures, Readers
-from rankwise.sources.streams.shapes import Shapes
+from rankwise.sources.streams.steps import READY_BATCHES, StepRules
 from rankwise.sources.workers import WorkerPool, close_with
 from rankwise.state.position import Position, PositionError, Progress, SavedProgress, StepInfo
 
@@ -99,9 +97,7 @@ class StreamSource(Source):
         options = replace(self.options or READY_BATCHES, measured_time=None, loss_unit=None, epoch_batches=None)
         key = repr((options.settings(), context.replicas, context.accumulation, context.kept))
         if key not in self._accumulations:
-            self._accumulations[key] = accumulation_for(
-                options,
-                context,
+            self._accumulations[key] = StepRules(options, context).accumulation(
                 lambda: as_on_first_process(lambda: self._sample(options, context), key, replicas=context.replicas),
                 has_groups=self._has_groups,
             )
@@ -331,7 +327,9 @@ class StreamSource(Source):
         readers = Readers(self._reading, server, workers, seed_key=(context.seed, context.rank, place.epoch or 0))
         shares = [1.0] if mixer is None else mixer.shares
         share = self.layout.share(readers, context, place, shares, has_own_seed=has_own_seed)
-        if planner.options.step_tokens is not None or (context.kept is not None and not planner.has_ready_batches):
+        if planner.options.step_tokens is not None or (
+            context.kept is not None and not planner.steps.has_ready_batches
+        ):
             share = self.layout.for_set_steps(share, context, place)
         return Buffers(share, readers, planner, mixer)
 
@@ -373,62 +371,30 @@ class StreamSource(Source):
                 stream.dataset = whole
 
     def _collated(self, stream_pass: StreamPass, position: Position, context: ReadContext) -> Batches:
-        seed_key = context.seed, context.rank, position.shuffle_epoch
         packed = self.options is not None and self.options.packed
         maker = BatchMaker(self.dataset, context.collate_fn, skip=context.skips_bad_examples, packed=packed)
-        asked: deque[tuple[Planned, BatchRequest]] = deque()  # workers are asked ahead, and answer in order
         good: dict[Any, BatchRequest] = {}  # a batch of one example for each group
 
-        def request_for(planned: Planned, number: int) -> BatchRequest:
-            examples = [pack(each) for each in planned.examples] if context.workers.num_workers else planned.examples
-            epoch = None if context.evaluation else position.epoch
-            return BatchRequest(
-                planned.step.indices, planned.shape, (*seed_key, number), epoch, planned.lengths, examples
-            )
-
-        def requests() -> Iterator[BatchRequest]:
-            for number, planned in enumerate(stream_pass.batches_after(position.progress), position.batches):
-                asked.append((planned._replace(examples=[]), request_for(planned, number)))
-                yield asked[-1][1]
-
-        def spares(planned: Planned) -> Iterator[BatchRequest]:
-            if planned.step.group in good:
-                yield good[planned.step.group]
-            yield from (request_for(spare, 0) for spare in stream_pass.spares(planned))
+        def spares(step: StepInfo) -> Iterator[BatchRequest]:
+            if step.group in good:
+                yield good[step.group]
+            yield from stream_pass.spares(step.group)
             if self.options is None or not self.options.sync_groups:
                 for group, request in good.items():
-                    planned.step.group = group
+                    step.group = group
                     yield request
 
-        with closing(self._collating.answer(requests(), lambda: maker, context.workers, seed_key)) as answers:
-            for made in answers:
-                planned, request = asked.popleft()
-                if made.batch is None:
-                    made = maker.filler(made, request, spares(planned))
-                elif planned.step.group not in good:
-                    good[planned.step.group] = request.alone(made.indices[0])
-                step = _as_made(planned, made, is_mix=self.layout.is_mix)
-                yield step if made.is_ordered else without_order(step), made.batch
+        def review(step: StepInfo, request: BatchRequest, made: MadeBatch) -> MadeBatch:
+            if made.batch is None:  # a worker has no other examples of a stream to fall back on
+                made = maker.filler(made, request, spares(step))
+            elif step.group not in good:
+                good[step.group] = request.alone(made.indices[0])
+            if self.layout.is_mix:
+                step.sources = [name for name, _ in made.indices]
+            return made
 
-
-def _as_made(planned: Planned, made: MadeBatch, *, is_mix: bool) -> StepInfo:
-    """What is known of a batch, without the examples that `collate_fn` failed on or dropped."""
-    step = planned.step
-    if not step.filler:
-        step.skipped = [*step.skipped, *made.skipped]
-    if made.is_spare:
-        step.fillers += not step.filler
-        step.filler = True
-    if step.filler:
-        step.own_length = 0.0
-    elif len(made.indices) < len(step.indices) and planned.lengths is None:
-        step.own_length *= len(made.indices) / len(step.indices)
-    elif len(made.indices) < len(step.indices) and planned.lengths is not None:
-        lengths = dict(zip(step.indices, planned.lengths, strict=True))
-        step.own_length = float(np.sum([lengths[key] for key in made.indices]))
-    step.indices, step.rows = made.indices, planned.shape[0] if planned.shape else len(made.indices)
-    step.sources = [name for name, _ in made.indices] if is_mix else None
-    return step
+        planned = stream_pass.batches_after(position.progress)
+        return made_batches(planned, position, context, pool=self._collating, make_maker=lambda: maker, review=review)
 
 
 def _place_in(saved: Mapping[str, Any]) -> Place:

@@ -1,4 +1,4 @@
-"""Chooses how much of each dataset of a mix comes next, so that every buffer keeps to the shares."""
+"""Chooses how much of each stream of a mix comes next, so that every buffer keeps to the shares."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankwise.distributed.exchange import Exchange, StreamError
 from rankwise.planning.arrays import Floats
 from rankwise.planning.cost import both_sides
 from rankwise.progress import Bar, Tally, is_rank_zero, print_once
 from rankwise.sources import libraries
+from rankwise.sources.collating import MOST_BAD_IN_A_ROW
 from rankwise.sources.mix import Mix
 from rankwise.sources.shards import Shards
-from rankwise.sources.streams.exchange import Exchange, StreamError
-from rankwise.sources.streams.items import Items, Offer
-from rankwise.sources.streams.reading import MOST_BAD_IN_A_ROW
 
 # A buffer ends where a source does, so that no example is in it twice, but not before it holds so many steps.
 _LEAST_STEPS = 4
@@ -31,6 +30,13 @@ class _Account:
     mean_amount: float = 1.0  # of an example
     amount_in_pass: float | None = None
     is_new: bool = False  # its size was unknown when the epoch began
+
+
+class Offered(NamedTuple):
+    """The next examples of one source on one rank."""
+
+    lengths: Floats
+    is_all: bool  # the rank has no others in this pass
 
 
 class Choice(NamedTuple):
@@ -125,7 +131,7 @@ class Mixer:
 
     def choose(
         self,
-        offers: Sequence[Sequence[Offer]],
+        offers: Sequence[Sequence[Offered]],
         *,
         step: float,
         groups_need: float,
@@ -143,7 +149,7 @@ class Mixer:
         """
         least = max(_LEAST_STEPS * step, 2 * groups_need) * self.mean_amount
         by_source = [[own[number] for own in offers] for number in range(len(self.shares))]
-        amounts = [[self._amounts(offer.items) for offer in own] for own in by_source]
+        amounts = [[self._amounts(offer.lengths) for offer in own] for own in by_source]
         active = [number for number, share in enumerate(self.shares) if share]
         ending = [number for number in active if all(offer.is_all for offer in by_source[number])]
         for number in active:
@@ -177,8 +183,8 @@ class Mixer:
         end = min(lasts_until[number] for number in restarts)
         return Choice(points, end, [number for number in restarts if lasts_until[number] == end], cut)
 
-    def settle(self, taken: Sequence[Sequence[Items]]) -> float:
-        """Notes what each rank has taken of each dataset, and gives its total amount."""
+    def settle(self, taken: Sequence[Sequence[Floats]]) -> float:
+        """Notes the lengths that each rank has taken of each dataset, and gives their total amount."""
         amounts = [[self._amounts(own[number]) for own in taken] for number in range(len(self.shares))]
         total = sum(map(_total, amounts))
         for (share, account), own in zip(self._sources(), amounts, strict=True):
@@ -215,9 +221,8 @@ class Mixer:
     def _sources(self) -> list[tuple[float, _Account]]:
         return list(zip(self.shares, self._accounts, strict=True))
 
-    def _amounts(self, items: Items) -> Floats:
-        lengths = both_sides(items.lengths)[items.is_usable]
-        return np.maximum(lengths, 1e-9) if self.by_length else np.ones(len(lengths))
+    def _amounts(self, lengths: Floats) -> Floats:
+        return np.maximum(both_sides(lengths), 1e-9) if self.by_length else np.ones(len(lengths))
 
     def _amount_in_pass(self, account: _Account) -> float:
         return account.in_pass * account.mean_amount if account.amount_in_pass is None else account.amount_in_pass
