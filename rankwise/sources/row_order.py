@@ -56,6 +56,7 @@ class RowOrder:
         self._rules: list[_Rule] | None = None  # that explain all batches so far, likeliest first
         self._batches = 0
         self._checks = 0
+        self._disputed: Ints | None = None  # where a check is only to choose between rules, the examples that decide
 
     def copies_if_due(self, examples: Examples, *, evaluation: bool) -> list[Any] | None:
         """Copies of the examples if this batch is to be checked, as the collator may change the originals."""
@@ -73,9 +74,10 @@ class RowOrder:
             or not self._rules
             or (evaluation and self._rules[0] != _KEEPS_ORDER)
             or (is_power_of_four and self._batches > 4)
-            or (len(self._rules) > 1 and self._checks < _MOST_TIE_BREAKS and self._disagree(lengths))
         )
-        return [_copied(example) for example in examples] if is_due else None
+        may_break_ties = not is_due and len(self._rules) > 1 and self._checks < _MOST_TIE_BREAKS
+        self._disputed = self._placed_differently(lengths) if may_break_ties else None
+        return [_copied(example) for example in examples] if is_due or self._disputed is not None else None
 
     def of(self, batch: Any, examples: Examples, copies: list[Any] | None, *, evaluation: bool) -> list[int] | None:
         """For each row, the place of its example among `examples`. None if that cannot be told."""
@@ -85,9 +87,7 @@ class RowOrder:
             self._checks += 1
             users = random_state(_CPU)
             try:
-                return self._checked(
-                    _Trial(self._collate, Examples(copies, examples.shape, examples.lengths)), batch, evaluation
-                )
+                return self._checked(Examples(copies, examples.shape, examples.lengths), batch, evaluation)
             except _CannotRepeatError:
                 if not self._rules:
                     return None
@@ -97,27 +97,33 @@ class RowOrder:
             return list(range(len(examples)))
         return self._rules[0].order(_columns(examples)).tolist()
 
-    def _disagree(self, lengths: Floats) -> bool:
-        return len({rule.order(lengths).tobytes() for rule in self._rules or ()}) > 1
+    def _placed_differently(self, lengths: Floats) -> Ints | None:
+        """Two examples that the likeliest rule and another put in different rows, if there are any."""
+        likeliest, *others = (rule.order(lengths) for rule in self._rules or ())
+        for order in others:
+            rows = np.flatnonzero(order != likeliest)
+            if len(rows):
+                return np.sort([likeliest[rows[0]], order[rows[0]]])
+        return None
 
-    def _checked(self, trial: "_Trial", batch: Any, evaluation: bool) -> list[int] | None:
+    def _checked(self, examples: Examples, batch: Any, evaluation: bool) -> list[int] | None:
         assert self._rules is not None
-        lengths = trial.lengths
+        lengths = _columns(examples)
         everyone = np.arange(len(lengths))
+        sample = _sample_of(lengths) if self._disputed is None else self._disputed
+        trial = _Trial(self._collate, examples, first=int(sample[0]))
         if self._rules:
-            sample = _sample_of(lengths)
             fits = trial.fits(batch, everyone, sample)
             if fits is None and trial.hides_its_sorting(sample):
                 self._rules = []
                 return None
-            other_order = np.roll(sample[::-1], 1) if len(sample) > 2 else sample[::-1]
-            fits_again = trial.fits(trial.collated(other_order), other_order, other_order)
-            rules = [
-                rule
-                for rule in self._rules
-                if _allows(fits, np.argsort(rule.order(lengths))[sample])
-                and _allows(fits_again, np.argsort(rule.order(lengths[other_order])))
-            ]
+            rules = [rule for rule in self._rules if _allows(fits, np.argsort(rule.order(lengths))[sample])]
+            # A batch may be in order by chance, but a large one is not sorted by chance. Each trial costs a collation.
+            is_shown = fits is not None and _KEEPS_ORDER not in rules and len(lengths) >= 2 * _SAMPLE
+            if not is_shown:
+                other_order = np.roll(sample[::-1], 1) if len(sample) > 2 else sample[::-1]
+                fits = trial.fits(trial.collated(other_order), other_order, other_order)
+                rules = [rule for rule in rules if _allows(fits, np.argsort(rule.order(lengths[other_order])))]
             if rules and (rules[0] == _KEEPS_ORDER or not evaluation):
                 self._rules = rules
                 return rules[0].order(lengths).tolist()
@@ -141,15 +147,15 @@ class _CannotRepeatError(Exception):
 
 
 class _Trial:
-    """Collates some of a batch's examples again."""
+    """Collates some of a batch's examples again. The `first` is collated twice, to see whether that is random."""
 
-    def __init__(self, collate: Callable[[Examples], Any], examples: Examples) -> None:
+    def __init__(self, collate: Callable[[Examples], Any], examples: Examples, *, first: int) -> None:
         self.lengths = _columns(examples)
         self._collate = collate
         self._examples = examples
         self._alone: dict[tuple[int, int], Any] = {}
         before = describe(random_state(_CPU))
-        self._is_random = describe(self.alone(0)) != describe(self.alone(0, draw=1))
+        self._is_random = describe(self.alone(first)) != describe(self.alone(first, draw=1))
         self._is_random |= describe(random_state(_CPU)) != before
 
     def collated(self, places: Ints) -> Any:
