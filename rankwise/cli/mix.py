@@ -45,8 +45,8 @@ def first_epoch(mix: Mix, groups: Ints | None, options: PlanOptions, ranks: int,
     planner = MixPlanner(quotas, mix.lengths, options, ranks, groups=groups)
     seen = planner.seen_before(seed, epoch=0)
     draws = planner.draw(seen, seed, epoch=0)
-    planner = planner.for_draws(draws, [np.arange(len(mix))[span] for span in mix.spans.values()], steps_done=0)
-    return planner.plan(draws, seen, seed, epoch=0), planner.of_slots.accumulation
+    plan = planner.plan(draws, seen, seed, epoch=0, sources=list(mix.spans.values()))
+    return plan.batches, plan.accumulation
 
 
 def mix_summary(mix: Mix, plan: EpochPlan) -> list[dict[str, Any]]:

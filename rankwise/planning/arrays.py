@@ -10,9 +10,16 @@ Ints = NDArray[np.signedinteger[Any]]
 Bools = NDArray[np.bool_]
 Whole = TypeVar("Whole", int, Ints)
 
+GOLDEN_RATIO = (5**0.5 - 1) / 2  # steps of this share of a circle spread most evenly over it
+
 
 def index_type(count: int) -> type[np.signedinteger[Any]]:
     return np.int32 if count < 2**31 else np.int64
+
+
+def narrowed(counts: Ints) -> Ints:
+    """Non-negative counts in single bytes if they fit. A million then stay in the cache while they are looked up."""
+    return counts.astype(np.int8, copy=False) if counts.max(initial=0) < 128 else counts
 
 
 def ascending(values: NDArray[Any]) -> Ints:
@@ -24,6 +31,17 @@ def ascending(values: NDArray[Any]) -> Ints:
     """
     keys = _sorted_keys(values)
     keys &= _index_bits(len(values))
+    return keys.astype(index_type(len(values)))
+
+
+def ascending_scrambled(values: NDArray[Any]) -> Ints:
+    """Like `ascending`, with ties in an order that parts neighbors. It takes no longer, unlike a shuffle first."""
+    index_bits = _index_bits(len(values))
+    circle = int(index_bits) + 1
+    stride = int(circle * GOLDEN_RATIO) | 1
+    keys = _sorted_keys(values, stride)
+    keys *= np.uint64(pow(stride, -1, circle))  # which turns the last bits back into the index
+    keys &= index_bits
     return keys.astype(index_type(len(values)))
 
 
@@ -48,11 +66,16 @@ def _index_bits(count: int) -> np.uint64:
     return np.uint64((1 << max(count - 1, 0).bit_length()) - 1)
 
 
-def _sorted_keys(values: NDArray[Any]) -> NDArray[np.uint64]:
-    """Each value's bits as a float, with its index in place of the last ones. These sort as the floats do."""
+def _sorted_keys(values: NDArray[Any], stride: int = 1) -> NDArray[np.uint64]:
+    """Each value's bits as a float, with its index times `stride` for the last ones. These sort as the floats do."""
+    index_bits = _index_bits(len(values))
     keys = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding zero clears the sign of -0.0
-    keys &= ~_index_bits(len(values))
-    keys |= np.arange(len(values), dtype=np.uint32 if len(values) < 2**32 else np.uint64)
+    keys &= ~index_bits
+    indices: Any = np.arange(len(values), dtype=np.uint32 if len(values) < 2**32 else np.uint64)
+    if stride != 1:
+        indices *= indices.dtype.type(stride)
+        indices &= indices.dtype.type(index_bits)
+    keys |= indices
     keys.sort()
     return keys
 

@@ -1,96 +1,137 @@
 """Decides which of a run's examples takes which of its slots, once it is known when each slot is trained."""
 
+from itertools import cycle, islice
+
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise.planning.arrays import Bools, Ints, index_type
+from rankwise.planning.arrays import Bools, Ints, index_type, run_starts, sort_exactly
 from rankwise.sources.mixed.draws import Lineup
-from rankwise.sources.mixed.slots import RUN_SIZE
+from rankwise.sources.mixed.slots import Slots
 
 Fractions = NDArray[np.float32]
 
 _TIME_BITS = 16
+_MOST_ROUNDS, _ROUNDS_THAT_MOVE_CLASHES = 30, 8
 # Trading ends once there is less than one surplus copy for this many batches.
 _BATCHES_FOR_EACH_SURPLUS = 500
 
 
-def due_times(lineup: Lineup, draws: Ints, seen: Ints, rng: np.random.Generator) -> Fractions:
-    """When each of a source's draws should be trained, from 0 to 1. The arguments are in the lineup's order."""
-    phases = rng.random(len(draws), dtype=np.float32)
-    if draws.max() == 1 and (lineup.weights is not None or np.ptp(seen[draws > 0]) == 0):
-        return phases[draws > 0]
-    numbers = np.arange(lineup.count, dtype=np.int32)
-    numbers -= np.repeat((np.cumsum(draws) - draws).astype(np.int32), draws)
-    phases = np.repeat(phases, draws)
-    if lineup.weights is not None:
-        return ((numbers + phases) / np.repeat(draws, draws)).astype(np.float32)
+def due_times(lineup: Lineup, places: Ints, seen: Ints, rng: np.random.Generator) -> Fractions:
+    """When each of a source's draws should be trained, from 0 to 1.
+
+    Args:
+        lineup: The source's examples.
+        places: The place among those of each draw, rising.
+        seen: How often each example of the mix has been trained.
+        rng: Decides what the turns leave open.
+    """
+    is_first = np.append(True, places[1:] != places[:-1])
+    if is_first.all():
+        phases, numbers = rng.random(len(places), dtype=np.float32), np.zeros(len(places), dtype=np.int32)
+    else:
+        firsts = np.flatnonzero(is_first).astype(np.int32)
+        copies = np.diff(firsts, append=len(places))
+        phases = np.repeat(rng.random(len(firsts), dtype=np.float32), copies)
+        numbers = np.arange(len(places), dtype=np.int32) - np.repeat(firsts, copies)
+        if lineup.weights is not None:
+            return ((numbers + phases) / np.repeat(copies, copies)).astype(np.float32)
+    if lineup.weights is None and seen.any():
+        numbers += seen.take(lineup.examples.take(places))
+    if not numbers.any():
+        return phases
     # One time through the source after another, each for as long as its draws take.
-    numbers += np.repeat(seen, draws)
-    shares = (np.bincount(numbers) / lineup.count).astype(np.float32)
-    return (np.cumsum(shares) - shares)[numbers] + phases * shares[numbers]
+    shares = (np.bincount(numbers) / len(places)).astype(np.float32)
+    phases *= shares.take(numbers)
+    phases += (np.cumsum(shares) - shares).take(numbers)
+    return phases
 
 
-def match_in_time(examples: Ints, due: Fractions, times: Ints, bounds: Ints) -> Ints:
+def match_in_time(examples: Ints, due: Fractions, times: Ints, slots: Slots) -> Ints:
     """Gives each run's earliest slot to the example that is due first, and so on."""
+    bounds, run_size = slots.bounds, slots.run_size
+    is_slot = np.arange(run_size, dtype=np.int8) < np.diff(bounds).astype(np.int8)[:, None]
+    first_slots = bounds[:-1, None].astype(index_type(len(examples)))
+
+    def sorted_in_runs(values: NDArray[np.number], most: float) -> Ints:
+        """Alike on every machine, as no two keys are equal."""
+        keys = np.full(is_slot.shape, 1 << _TIME_BITS, dtype=first_slots.dtype)  # so that a short run's gaps come last
+        keys[is_slot] = np.multiply(values, ((1 << _TIME_BITS) - 2) / most, dtype=np.float32)
+        keys *= run_size
+        keys += np.arange(run_size, dtype=keys.dtype)
+        keys.sort(axis=1)
+        keys &= run_size - 1
+        keys += first_slots
+        return keys[is_slot]
+
     matched = np.empty_like(examples)
-    earliest_first = _sort_each_run(np.divide(times, times.max() + 1, dtype=np.float32), bounds)
-    matched[earliest_first] = examples[_sort_each_run(due, bounds)]
+    matched[sorted_in_runs(times, most=int(times.max()) + 1)] = examples.take(sorted_in_runs(due, most=1))
     return matched
 
 
-def part_copies(examples: Ints, times: Ints, bounds: Ints, rng: np.random.Generator) -> None:
-    """Trades places within runs, in `examples`, until two copies of an example seldom have the same time."""
-    time_count = int(times.max()) + 1
+def part_copies(examples: Ints, times: Ints, slots: Slots, is_repeated: Bools, rng: np.random.Generator) -> None:
+    """Trades places within runs, in `examples`, until two copies of an example seldom have the same time.
+
+    `is_repeated` says of each example of the mix whether it has copies.
+    """
+    bounds, run_size, time_count = slots.bounds, slots.run_size, int(times.max()) + 1
 
     def keys_of(example_slots: Ints, time_slots: Ints) -> Ints:
-        return examples[example_slots].astype(np.int64) * time_count + times[time_slots]
+        return np.multiply(examples.take(example_slots), time_count, dtype=np.int64) + times.take(time_slots)
 
-    repeated = np.flatnonzero((np.bincount(examples) > 1)[examples])
-    taken = np.sort(keys_of(repeated, repeated))  # each pair of an example and a time, as often as it occurs
-    is_doubled = np.zeros(int(examples.max()) + 1, dtype=bool)
-    is_doubled[taken[1:][taken[1:] == taken[:-1]] // time_count] = True
-    suspects = repeated[is_doubled[examples[repeated]]]
+    repeated = np.flatnonzero(is_repeated.take(examples))
+    taken = _Pairs(keys_of(repeated, repeated))
+    is_doubled = np.zeros_like(is_repeated)
+    is_doubled[taken.doubled_at_first() // time_count] = True
+    suspects = np.flatnonzero(is_doubled.take(examples))
 
     # In each round a slot has one partner, whose partner it is in turn, so that no trade gets in another's way.
-    for mask in 2 * list(range(1, RUN_SIZE)):
-        keys = keys_of(suspects, suspects)
-        suspects = rng.permutation(suspects[taken.searchsorted(keys, side="right") - taken.searchsorted(keys) > 1])
-        slots = suspects[np.unique(keys_of(suspects, suspects), return_index=True)[1]]  # one of each set of copies
-        if len(slots) * _BATCHES_FOR_EACH_SURPLUS < time_count:
+    for mask in islice(cycle(range(1, run_size)), _MOST_ROUNDS):
+        suspects = rng.permutation(suspects)
+        order, keys = sort_exactly(keys_of(suspects, suspects).astype(np.float64))
+        is_clash = taken.count(keys.astype(np.int64)) > 1
+        suspects, keys = suspects[order[is_clash]], keys[is_clash]
+        movers = suspects[run_starts(keys)]  # one of each set of copies
+        if len(movers) * _BATCHES_FOR_EACH_SURPLUS < time_count:
             return
-        runs = np.searchsorted(bounds, slots, side="right") - 1
-        partners = bounds[runs] + ((slots - bounds[runs]) ^ mask)
-        has_partner = partners < bounds[runs + 1]
-        slots, partners = slots[has_partner], partners[has_partner]
-        slot_clashes = _are_among(keys_of(slots, partners), taken)
-        partner_clashes = _are_among(keys_of(partners, slots), taken)
+        runs = np.searchsorted(bounds, movers, side="right") - 1
+        partners = bounds[runs] + ((movers - bounds[runs]) ^ mask)
+        pairs = np.stack([movers, partners])[:, partners < bounds[runs + 1]]
+        clashes = np.count_nonzero(taken.count(keys_of(pairs, pairs[::-1])), axis=0)
         # A trade that only moves the clash may open the way for one that ends it.
-        allows_one_clash = mask < RUN_SIZE // 2
-        is_refused = slot_clashes & partner_clashes if allows_one_clash else slot_clashes | partner_clashes
-        slots, partners = slots[~is_refused], partners[~is_refused]
+        pairs = pairs[:, clashes <= (mask < _ROUNDS_THAT_MOVE_CLASHES)]
 
-        moved = np.union1d(slots, partners)
+        moved = _distinct(pairs.ravel())
         given_up = keys_of(moved, moved)
-        examples[slots], examples[partners] = examples[partners], examples[slots]
-        taken = np.delete(taken, taken.searchsorted(given_up[_are_among(given_up, taken)]))
-        new_keys = np.sort(keys_of(moved, moved))
-        taken = np.insert(taken, taken.searchsorted(new_keys), new_keys)
-        suspects = np.union1d(suspects, moved)
+        examples[pairs] = examples[pairs[::-1]]
+        taken.replace(given_up, keys_of(moved, moved))
+        suspects = _distinct(np.append(suspects, moved))
 
 
-def _are_among(values: Ints, ordered: Ints) -> Bools:
-    places = np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)
-    return ordered[places] == values
+class _Pairs:
+    """Counts pairs of an example and a time, each as one number. The few changes are kept apart from the many pairs."""
+
+    def __init__(self, keys: Ints) -> None:
+        keys.sort()
+        self._first = keys
+        self._gained = self._lost = keys[:0]
+
+    def doubled_at_first(self) -> Ints:
+        return self._first[1:][self._first[1:] == self._first[:-1]]
+
+    def count(self, keys: Ints) -> Ints:
+        return _count(keys, self._first) + _count(keys, self._gained) - _count(keys, self._lost)
+
+    def replace(self, old_keys: Ints, new_keys: Ints) -> None:
+        self._lost = np.sort(np.append(self._lost, old_keys))
+        self._gained = np.sort(np.append(self._gained, new_keys))
 
 
-def _sort_each_run(fractions: Fractions, bounds: Ints) -> Ints:
-    """Indices that sort each run of slots by a number from 0 to 1, alike on every machine."""
-    sizes = np.diff(bounds)
-    is_slot = np.arange(RUN_SIZE) < sizes[:, None]
-    keys = np.full(is_slot.shape, 1 << _TIME_BITS, dtype=np.int32)  # so that a short run's gaps come last
-    keys[is_slot] = np.minimum(fractions * (1 << _TIME_BITS), (1 << _TIME_BITS) - 1)
-    keys *= RUN_SIZE
-    keys += np.arange(RUN_SIZE, dtype=np.int32)
-    keys.sort(axis=1)
-    keys &= RUN_SIZE - 1
-    return (keys + bounds[:-1, None].astype(index_type(len(fractions))))[is_slot]
+def _count(values: Ints, ordered: Ints) -> Ints:
+    return ordered.searchsorted(values, side="right") - ordered.searchsorted(values)
+
+
+def _distinct(values: Ints) -> Ints:
+    """Several times quicker than `np.unique`, which hashes."""
+    values = np.sort(values)
+    return values[run_starts(values)]

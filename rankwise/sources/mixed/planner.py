@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rankwise.planning import EpochPlan, Planner, PlanOptions, StepSize
-from rankwise.planning.arrays import Bools, Floats, Ints, index_type
+from rankwise.planning.arrays import Bools, Floats, Ints, narrowed
 from rankwise.planning.cost import both_sides
 from rankwise.planning.parts import LARGEST_SIZE
 from rankwise.planning.planner import WorstBatches, first_options, never_planned
@@ -15,7 +15,7 @@ from rankwise.planning.strata import FAIR_STRATA
 from rankwise.sources.mixed.draws import Lineup
 from rankwise.sources.mixed.filling import due_times, match_in_time, part_copies
 from rankwise.sources.mixed.quotas import Quota, exact_quotas, split_by_kind
-from rankwise.sources.mixed.slots import Slots, kinds_of, make_slots
+from rankwise.sources.mixed.slots import Slots, kinds_of, last_examples, make_slots
 
 # Keys of random streams, apart from those in rankwise.planning.seeds.
 _TURNS, _FILLING = range(100, 102)
@@ -28,6 +28,14 @@ def usable_examples(lengths: Floats, options: PlanOptions, kept: StepSize | None
     return ~never_planned(lengths, options, kept)
 
 
+class MixPlan(NamedTuple):
+    """The batches of an epoch, or of its rest. Their members are indices into the mix."""
+
+    batches: EpochPlan
+    accumulation: int
+    mean_step: tuple[float, float]
+
+
 class MixPlanner:
     """Plans epochs that meet `quotas`, all with the same number of batches. Its other arguments are `Planner`'s.
 
@@ -35,7 +43,7 @@ class MixPlanner:
         planner = MixPlanner(quotas_of(mix, usable), mix.lengths, options, replicas=8)
         seen = planner.seen_before(seed=0, epoch=2)
         draws = planner.draw(seen, seed=0, epoch=2)
-        plan = planner.for_draws(draws, sources, steps_done=0).plan(draws, seen, seed=0, epoch=2)
+        plan = planner.plan(draws, seen, seed=0, epoch=2, sources=list(mix.spans.values())).batches
     """
 
     def __init__(
@@ -65,7 +73,7 @@ class MixPlanner:
     @cached_property
     def of_slots(self) -> Planner:
         """The planner of the slots. Its `steps` and `accumulation` are the mix's."""
-        groups = None if self._groups is None else self._groups[self._slots.examples]
+        groups = None if self._groups is None else self._groups[self._slot_examples()]
         return Planner(
             self._slots.lengths,
             self._options,
@@ -94,27 +102,34 @@ class MixPlanner:
     def rebased(self, seen: Ints) -> Ints:
         """`seen`, less the times that each source has been gone through whole."""
         seen = seen.copy()
-        for lineup in self._lineups:
-            own = seen[lineup.examples]
-            seen[lineup.examples] = own - own.min() if lineup.weights is None else 0
+        for quota in self._quotas:
+            own = seen[quota.picks]
+            if (times := own.min() if quota.weights is None else own).any():
+                seen[quota.picks] = own - times
         return seen
 
     def draw(self, seen: Ints, seed: int, epoch: int) -> Ints:
         """How often each example is in the epoch, given how often each has been trained before it."""
-        draws = np.zeros(len(self._lengths), dtype=np.int32)
-        for lineup in self._lineups:
-            draws[lineup.examples] = lineup.draw(seen[lineup.examples], start=self._start(seed), epoch=epoch)
+        seen, start = narrowed(seen), self._start(seed)
+        by_source = [narrowed(own.draw(seen.take(own.examples), start=start, epoch=epoch)) for own in self._lineups]
+        draws = np.zeros(len(self._lengths), dtype=np.result_type(np.int8, *by_source))
+        for lineup, own in zip(self._lineups, by_source, strict=True):
+            draws[lineup.examples] = own
         return draws
 
-    def for_draws(self, draws: Ints, sources: list[Ints], *, steps_done: int) -> "MixPlanner":
-        """This planner if the draws fill its slots. Else one for just these draws, with as many batches if it can.
+    def plan(
+        self, draws: Ints, seen: Ints, seed: int, epoch: int, *, sources: list[slice], steps_done: int = 0
+    ) -> MixPlan:
+        """All ranks' batches of these draws, which follow `steps_done` of the epoch's optimizer steps.
 
-        `sources` has each source's examples, and `steps_done` of the epoch's optimizer steps come before the draws.
+        Draws that do not fill the slots get slots of their own, and as many batches if that can be. For that,
+        `sources` says where each source is among the examples.
         """
-        if self._fits(draws):
-            return self
-        return MixPlanner(
-            exact_quotas(sources, draws),
+        places = [lineup.places_of(draws) for lineup in self._slot_lineups]
+        if self._fits(places, count=int(draws.sum())):
+            return self._filled(places, draws, seen, seed, epoch)
+        planner = MixPlanner(
+            exact_quotas([np.arange(source.start, source.stop) for source in sources], draws),
             self._lengths,
             self._options,
             self._replicas,
@@ -124,27 +139,13 @@ class MixPlanner:
             is_whole_epoch=steps_done == 0,
             **self._first_run,
         )
-
-    def plan(self, draws: Ints, seen: Ints, seed: int, epoch: int) -> EpochPlan:
-        """All ranks' batches of draws that `for_draws` gave this planner for. Its members are indices into the mix."""
-        steps = self.of_slots.choose(seed, epoch)
-        if steps is None:
-            return EpochPlan.empty(self._replicas, epoch)
-        examples = self._first_filling(draws)
-        bounds = self._slots.bounds
-        if len(bounds) - 1 < len(examples):  # some run of slots has a choice
-            rng = self._stream(seed, _FILLING, epoch if self._options.shuffle else 0)
-            due = [due_times(own, draws[own.examples], seen[own.examples], rng) for own in self._slot_lineups]
-            times = self._times(steps.plan)
-            examples = match_in_time(examples, np.concatenate(due)[self._slots.draws], times, bounds)
-            part_copies(examples, times, bounds, rng)
-        members = examples[steps.plan.members]
-        return self.of_slots.cut(replace(steps, plan=replace(steps.plan, members=members, items=members)), seed)
+        return planner._filled([lineup.places_of(draws) for lineup in planner._slot_lineups], draws, seen, seed, epoch)
 
     def worst_batches(self) -> WorstBatches:
         """As `Planner.worst_batches`, with the longest example that each slot can get."""
         batches, cost = self.of_slots.worst_batches()
-        return [(self._slots.examples[slots].tolist(), shape) for slots, shape in batches], cost
+        examples = self._slot_examples()
+        return [(examples[slots].tolist(), shape) for slots, shape in batches], cost
 
     @cached_property
     def _slots(self) -> Slots:
@@ -162,16 +163,44 @@ class MixPlanner:
             lineups += [Lineup(own, self._lengths) for own in split_by_kind(quota, self._kinds, spare=spare)]
         return lineups
 
-    def _fits(self, draws: Ints) -> bool:
-        counts = [lineup.count for lineup in self._slot_lineups]
-        if draws.sum() != sum(counts) or [draws[lineup.examples].sum() for lineup in self._slot_lineups] != counts:
-            return False
-        return bool(np.all(self._lengths[self._first_filling(draws)] <= self._slots.lengths))
+    def _slot_examples(self) -> Ints:
+        """For each slot, a long one of the examples that it can get."""
+        return last_examples(self._slot_lineups)[self._slots.draws]
 
-    def _first_filling(self, draws: Ints) -> Ints:
+    def _fits(self, places: list[Ints], *, count: int) -> bool:
+        """Whether `count` draws, of which the lineups have these, fill the slots."""
+        counts = [lineup.count for lineup in self._slot_lineups]
+        if count != sum(counts) or list(map(len, places)) != counts:
+            return False
+        if self._lengths.ndim == 1 and all(map(Lineup.is_as_assumed, self._slot_lineups, places)):
+            return True
+        return bool(np.all(self._lengths[self._first_filling(places)] <= self._slots.lengths))
+
+    def _filled(self, places: list[Ints], draws: Ints, seen: Ints, seed: int, epoch: int) -> MixPlan:
+        """The plan of draws that fit the slots. `places` is emptied, to free its memory."""
+        planner, slots = self.of_slots, self._slots
+        examples, rng = self._first_filling(places), self._stream(seed, _FILLING, epoch if self._options.shuffle else 0)
+        has_choice = slots.run_size > 1
+        if has_choice:
+            seen = narrowed(seen)
+            due = np.concatenate([due_times(lineup, places.pop(0), seen, rng) for lineup in self._slot_lineups])
+            due = due.take(slots.draws)
+        steps = planner.choose(seed, epoch)
+        if steps is None:
+            return MixPlan(EpochPlan.empty(self._replicas, epoch), planner.accumulation, self.mean_step)
+        if has_choice:
+            times = self._times(steps.plan)
+            examples = match_in_time(examples, due, times, slots)
+            del due
+            part_copies(examples, times, slots, draws > 1, rng)
+        members = examples.take(steps.plan.members)
+        batches = planner.cut(replace(steps, plan=replace(steps.plan, members=members, items=members)), seed)
+        return MixPlan(batches, planner.accumulation, self.mean_step)
+
+    def _first_filling(self, places: list[Ints]) -> Ints:
         """The example that each slot starts with, before any trade places."""
-        drawn = [np.repeat(lineup.examples, draws[lineup.examples]) for lineup in self._slot_lineups]
-        return np.concatenate([draws[:0], *drawn], dtype=index_type(len(draws)))[self._slots.draws]
+        drawn = [lineup.examples.take(own) for lineup, own in zip(self._slot_lineups, places, strict=True)]
+        return np.concatenate([np.zeros(0, dtype=np.int32), *drawn]).take(self._slots.draws)
 
     def _times(self, plan: EpochPlan) -> Ints:
         """When each slot is trained, given the chooser's plan. So this does not depend on the ranks either."""

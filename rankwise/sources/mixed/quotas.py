@@ -14,7 +14,7 @@ from rankwise.sources.mix import Mix
 class Quota:
     """What one source gives to an epoch."""
 
-    examples: Ints  # those that may be drawn, as indices into the whole mix
+    examples: Ints  # those that may be drawn, as rising indices into the whole mix
     weights: Floats | None  # one for each of them, or None if all weigh the same
     count: int  # how many are drawn, repeats included
 
@@ -25,9 +25,15 @@ class Quota:
             return np.full(len(self.examples), self.count / len(self.examples))
         return self.weights * self.count / self.weights.sum()
 
+    @property
+    def picks(self) -> slice | Ints:
+        """Indexes the examples in an array for the whole mix, with no copy where none is left out between them."""
+        first, last = int(self.examples[0]), int(self.examples[-1])
+        return slice(first, last + 1) if last - first + 1 == len(self.examples) else self.examples
+
     def total(self, lengths: Floats) -> float:
         """The summed length of an epoch's draws, on average."""
-        return self.count * float(np.average(both_sides(lengths[self.examples]), weights=self.weights))
+        return self.count * float(np.average(both_sides(lengths[self.picks]), weights=self.weights))
 
 
 def quotas_of(mix: Mix, usable: Bools, size: int | None = None) -> list[Quota]:
@@ -79,13 +85,14 @@ def split_by_kind(quota: Quota, kinds: Ints, *, spare: float) -> list[Quota]:
 def _candidates(mix: Mix, name: str, usable: Bools) -> tuple[Ints, Floats | None]:
     span = mix.spans[name]
     weights = np.asarray(mix.example_weights(name))
-    own = np.flatnonzero(usable[span] & (weights > 0)).astype(index_type(len(usable)))
-    if not len(own):
+    is_candidate = usable[span] & (weights > 0) if weights.ndim else usable[span]
+    if not is_candidate.any() or not weights.any():
         raise ValueError(
             f"oversize='drop' leaves out every example of the source {name!r}, so its share cannot be met. Raise "
             "max_tokens, or give that source a weight of 0."
         )
-    return span.start + own, _unless_equal(weights[own]) if weights.ndim else None
+    examples = np.arange(span.start, span.stop, dtype=index_type(len(usable)))[is_candidate]
+    return examples, _unless_equal(weights[is_candidate]) if weights.ndim else None
 
 
 def _unless_equal(weights: Floats) -> Floats | None:

@@ -44,7 +44,8 @@ class RepeatPlanner:
 
     def plan(self, seed: int, epoch: int) -> EpochPlan:
         """One epoch's batches for all ranks. An example's items are used up in the order of training."""
-        plan = self._planner.plan(self._draws, np.zeros_like(self._draws), seed, epoch)
+        draws = self._draws
+        plan = self._planner.plan(draws, np.zeros_like(draws), seed, epoch, sources=[slice(0, len(draws))]).batches
         batch_rows = np.empty(len(plan.bounds) - 1, dtype=np.int64)
         batch_rows[plan.table] = np.arange(len(plan))[:, None]
         rows = np.repeat(batch_rows, np.diff(plan.bounds))

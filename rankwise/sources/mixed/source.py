@@ -167,17 +167,17 @@ class MixedSource(IndexedSource):
     ) -> MixSchedule:
         """The schedule of these draws, from so many optimizer steps ago. It has the epoch's usual number of batches."""
         whole = self._whole_planner(context)
-        sources = [np.arange(part.span.start, part.span.stop) for part in self._parts]
+        spans = [part.span for part in self._parts]
         steps_done = steps_done_at(position, whole.of_slots.accumulation) - steps_ago
-        planner = whole.for_draws(draws, sources, steps_done=steps_done)
-        stops = np.array([part.span.stop for part in self._parts])
+        plan = whole.plan(draws, seen, context.seed, position.shuffle_epoch, sources=spans, steps_done=steps_done)
+        stops = np.array([span.stop for span in spans])
         numbers_of: Any = partial(stops.searchsorted, side="right")
         return MixSchedule(
-            planner.plan(draws, seen, context.seed, position.shuffle_epoch),
+            plan.batches,
             self.lengths,
             items=len(draws),
-            accumulation=planner.of_slots.accumulation,
-            mean_step=planner.mean_step,
+            accumulation=plan.accumulation,
+            mean_step=plan.mean_step,
             packed=self.options.packed,
             groups=self.groups,
             sources=Sources(list(self.dataset.spans), numbers_of, by_length=self.dataset.share_of == "length"),
