@@ -150,18 +150,19 @@ def _stratified(
 def _dealt(batches: Batches, options: PlanOptions, strata: Strata) -> tuple[list[Ints], Floats]:
     """The rows of each kind, and each batch's place on the scale that was divided into strata."""
     has_fixed_sizes = options.batch_size is None or options.has_full_batches
+    must_stay_fair = options.measured_time is not None and options.is_sized_by_budget  # whatever a measurement shows
     if batches.groups is not None:
         places = by_group(batches.groups)
         kinds = strata.deal(places, batches.cost)
-        if batches.longest is not None and has_fixed_sizes:
+        if batches.longest is not None and has_fixed_sizes and not must_stay_fair:
             lengths = both_sides(batches.longest)
             kinds = trade_fairness_for_speed(kinds, lengths, batches.cost, batches.sizes, batches.groups)
         return kinds, places
     assert batches.longest is not None
     lengths = both_sides(batches.longest)
     kinds = strata.deal(batches.longest, batches.cost, batches.sizes)
-    if options.measured_time is not None and options.is_sized_by_budget:
-        return kinds, lengths  # a measurement must not cost the run its fair steps
+    if must_stay_fair:
+        return kinds, lengths
     if has_fixed_sizes:
         return trade_fairness_for_speed(kinds, lengths, batches.cost, batches.sizes), lengths
     if options.batch_size == 1:

@@ -165,9 +165,10 @@ def test_outliers_share_their_wait(batch_size, most):
     assert measure_plan(lengths, plan).waste <= most * stock_waste(lengths, batch_size)
 
 
-def test_a_measured_time_leaves_full_batches_in_fair_steps():
+@pytest.mark.parametrize(("groups", "most"), [(None, 0.15), (np.arange(len(TEXT)) % 2, 0.22)])
+def test_a_measured_time_leaves_full_batches_in_fair_steps(groups, most):
     options = PlanOptions(max_tokens=4096, quadratic_length="auto", measured_time=TimeRates(1, 1 / 100))
-    assert skew(TEXT, Planner(TEXT, options, 8).plan(0, 0)) < 0.15
+    assert skew(TEXT, Planner(TEXT, options, 8, groups=groups).plan(0, 0)) < most
 
 
 def test_a_lone_batch_keeps_its_size_but_for_the_longest_under_a_loss_by_token():
