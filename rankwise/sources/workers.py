@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from multiprocessing.util import Finalize
 from typing import Any
 
 import numpy as np
@@ -130,15 +131,23 @@ class Examples(list[Any]):
         return Examples([self[place] for place in places], self.shape, lengths)
 
 
-def ignore_inherited_objects() -> None:
-    """Keeps a forked worker's garbage collector from walking, and so copying, all of its parent's objects."""
+def prepare_worker() -> None:
+    """Call for each piece of work. It does something only once in each worker."""
     if get_worker_info() is not None:
-        _freeze_once(os.getpid())
+        _prepare(os.getpid())
 
 
 @cache
-def _freeze_once(process: int) -> None:
-    gc.freeze()
+def _prepare(process: int) -> None:
+    gc.freeze()  # or a forked worker's garbage collector would walk, and so copy, all of its parent's objects
+    parent = os.getppid()
+
+    def leave_if_orphaned() -> None:
+        # A worker ends when its parent is killed, but would first wait for ever to send the examples that it has read.
+        if os.getppid() != parent:
+            os._exit(1)
+
+    Finalize(None, leave_if_orphaned, exitpriority=0)
 
 
 def seed_worker(*key: int) -> None:

@@ -5,11 +5,16 @@ import json
 import multiprocessing
 import random
 import re
+import subprocess
+import sys
+import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import datasets
 import numpy as np
+import psutil
 import pytest
 import torch
 import webdataset
@@ -295,7 +300,7 @@ def test_a_measured_time_replans_the_rest_of_a_buffer_in_as_many_steps(size, wor
             loader.set_epoch(0)
             before = optimizer_steps(loader, 3)
             loader.source.revise(measured_time=rates)
-            loader.move_to(loader.tracker.trained)
+            loader.move_to(loader.state.tracker.trained)
             ranks.append(before + optimizer_steps(loader))
         return joined(ranks)
 
@@ -453,3 +458,33 @@ def test_the_recipe_for_cut_mix_draws_anew_in_each_batch_and_alike_on_a_resume()
     epochs = [list(whole), list(whole)]
     assert len({tuple(batch) for epoch in epochs for batch in epoch}) == 20
     assert list(itertools.islice(first, 3)) + list(resumed(make(), saved(first))) == epochs[0]
+
+
+KILLED = """
+import multiprocessing, os, signal
+from rankwise import Shards, StreamBucketLoader
+
+shards = Shards(range(8), lambda shard: (os.urandom(100_000) for _ in range(500)))
+batches = iter(StreamBucketLoader(shards, length=len, batch_size=4, buffer_size=200, collate_fn=len, num_workers=2))
+next(batches)
+print(*(worker.pid for worker in multiprocessing.active_children()), flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.slow
+def test_workers_with_unsent_examples_end_when_their_rank_is_killed():
+    def is_running(worker):
+        with suppress(psutil.NoSuchProcess):
+            return worker.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    with subprocess.Popen([sys.executable, "-c", KILLED], stdout=subprocess.PIPE) as rank:
+        workers = [psutil.Process(int(pid)) for pid in rank.stdout.readline().split()]
+    deadline = time.monotonic() + 30  # torch looks for the parent every five seconds
+    while any(map(is_running, workers)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    left = list(filter(is_running, workers))
+    for worker in left:
+        worker.kill()
+    assert (len(workers), left) == (4, [])

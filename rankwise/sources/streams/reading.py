@@ -29,7 +29,7 @@ from rankwise.sources.workers import (
     DatasetProxy,
     WorkerOptions,
     WorkerPool,
-    ignore_inherited_objects,
+    prepare_worker,
     seed_random_streams,
 )
 from rankwise.state.position import BadExample
@@ -160,7 +160,7 @@ class ChunkServer(DatasetProxy):
         self._readers.clear()
 
     def __getitem__(self, request: _Request | None) -> Chunk | None:
-        ignore_inherited_objects()
+        prepare_worker()
         if request is None:
             return None
         readers: dict[int, _ShardReader] = self._readers
