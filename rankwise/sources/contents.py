@@ -32,7 +32,10 @@ def describe(value: Any) -> tuple[int, int]:
 
 
 def describe_example(example: Any) -> tuple[int, int]:
-    """Like `describe`, with other fingerprints, and about ten times as fast for what examples are usually made of."""
+    """Like `describe`, with other fingerprints, and several times as fast for what examples are usually made of.
+
+    Of a dataclass inside the example it sees the declared fields, and of an attrs class the public ones.
+    """
     kind: Any = type(example)
     try:
         data = _encode(_essence_of(kind)(example))
@@ -44,7 +47,8 @@ def describe_example(example: Any) -> tuple[int, int]:
 @lru_cache(maxsize=64)
 def _essence_of(kind: Any) -> Callable[[Any], Any]:
     """The function that gives what is to be encoded of an example of this type."""
-    if kind in _PLAIN_TYPES:
+    is_named_tuple = issubclass(kind, tuple) and not kind.__dictoffset__
+    if kind in _PLAIN_TYPES or is_named_tuple:
         return lambda example: example
     if kind is dict:
         return _without_accidents

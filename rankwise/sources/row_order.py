@@ -56,7 +56,7 @@ class RowOrder:
         self._rules: list[_Rule] | None = None  # that explain all batches so far, likeliest first
         self._batches = 0
         self._checks = 0
-        self._disputed: Ints | None = None  # where a check is only to choose between rules, the examples that decide
+        self._is_tie_break = False  # whether the check that is due is only to choose between rules
 
     def copies_if_due(self, examples: Examples, *, evaluation: bool) -> list[Any] | None:
         """Copies of the examples if this batch is to be checked, as the collator may change the originals."""
@@ -76,8 +76,8 @@ class RowOrder:
             or (is_power_of_four and self._batches > 4)
         )
         may_break_ties = not is_due and len(self._rules) > 1 and self._checks < _MOST_TIE_BREAKS
-        self._disputed = self._placed_differently(lengths) if may_break_ties else None
-        return [_copied(example) for example in examples] if is_due or self._disputed is not None else None
+        self._is_tie_break = may_break_ties and self._placed_differently(lengths) is not None
+        return [_copied(example) for example in examples] if is_due or self._is_tie_break else None
 
     def of(self, batch: Any, examples: Examples, copies: list[Any] | None, *, evaluation: bool) -> list[int] | None:
         """For each row, the place of its example among `examples`. None if that cannot be told."""
@@ -110,7 +110,8 @@ class RowOrder:
         assert self._rules is not None
         lengths = _columns(examples)
         everyone = np.arange(len(lengths))
-        sample = _sample_of(lengths) if self._disputed is None else self._disputed
+        disputed = self._placed_differently(lengths) if self._is_tie_break else None
+        sample = _sample_of(lengths) if disputed is None else disputed
         trial = _Trial(self._collate, examples, first=int(sample[0]))
         if self._rules:
             fits = trial.fits(batch, everyone, sample)

@@ -127,6 +127,29 @@ def test_checking_costs_a_small_part_of_a_pass(name):
     assert 6000 < len(collated) < 6000 * 1.03
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_collator_that_drops_and_sorts_is_followed(seed):
+    def collate(examples):
+        kept = [example for example in examples if example["id"] % 4]
+        return COLLATORS["ties reversed"](kept) if kept else None
+
+    loader = loader_of("indexed", collate, max_tokens=60, seed=seed)
+    pairs = [(ids_of(batch), loader.step.indices) for batch in loader if not loader.filler]
+    assert all(ids == indices for ids, indices in pairs)
+
+
+def test_ties_that_no_batch_can_settle_cost_few_collations():
+    collated = []
+
+    def collate(examples):
+        collated.extend(examples)
+        return COLLATORS["descending"](examples)
+
+    data = [{"tokens": torch.ones(length)} for length in np.random.default_rng(0).integers(2, 40, 400)]
+    list(BucketLoader(data, list(map(size, data)), batch_size=20, collate_fn=collate))
+    assert len(collated) < len(data) + 50
+
+
 HIDDEN = {
     "joined": lambda examples: torch.cat([example["tokens"] for example in sorted(examples, key=size)]),
     "shuffled and noisy": lambda examples: (

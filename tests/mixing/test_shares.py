@@ -94,6 +94,22 @@ def test_within_an_epoch_repeats_come_late():
     assert len(set(first_thousand)) > 780  # in random order, three copies of each would give 704
 
 
+@pytest.mark.parametrize(("examples", "shuffle", "most"), [(20_000, False, 0.06), (500_000, True, 0.004)])
+def test_copies_are_kept_apart_among_many_equal_lengths(examples, shuffle, most):
+    lengths = np.random.default_rng(0).integers(5, 200, examples)
+    sources = dict(zip("abc", np.split(np.arange(examples), [examples // 20, examples // 5]), strict=True))
+    mix = Mix(sources, lengths={name: lengths[own] for name, own in sources.items()}, weights={"a": 2, "b": 3, "c": 5})
+    loader = BucketLoader(mix, mix.lengths, max_tokens=4096, shuffle=shuffle, collate_fn=list)
+    times = 0
+    for _ in range(2):
+        batches = list(loader)
+        times += np.bincount(np.concatenate(batches), minlength=examples)
+        assert len(batches) == len(loader)
+        assert max(len(batch) * lengths[batch].max() for batch in batches) <= 4096
+        assert np.mean([len(set(batch)) < len(batch) for batch in batches]) < most
+    assert [set(times[own]) for own in sources.values()] == [{8}, {4}, {1, 2}]
+
+
 def test_each_optimizer_step_is_near_the_shares():
     mix = mix_of({"web": 4000, "books": 1000, "code": 400}, weights=WEIGHTS)
     steps = [step for seed in range(4) for step in run(ranks_of(mix, step_tokens=16_000, seed=seed))]

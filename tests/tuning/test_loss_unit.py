@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 import accelerate_ext
-from rankwise import BucketLoader, TokenMeanLoss
+from rankwise import BucketLoader, StreamBucketLoader, TokenMeanLoss
 from tests.accelerate.harness import accelerator_for
 from tests.lightning.harness import Recorder, trainer_for
 from tests.ranks import run_ranks
@@ -62,6 +62,22 @@ def test_a_loss_by_example_spreads_the_short_examples_and_a_resume_keeps_that():
     unlimited, limited = sizes(plain), sizes(loader)
     assert max(limited) < 2.5 * np.mean(unlimited) < max(unlimited)
     assert sizes(resumed) == limited
+
+
+def test_a_stream_gets_the_batches_that_indexed_data_does_under_a_loss_by_example():
+    options = {"max_tokens": 1000, "num_replicas": 4, "rank": 0}
+    plain, stream = (
+        StreamBucketLoader(
+            iter(range(len(TEXT))), length=TEXT.__getitem__, sharded=False, collate_fn=with_labels(int), **options
+        )
+        for _ in range(2)
+    )
+    indexed = loader_of(**options)
+    for loader in (stream, indexed):
+        TokenMeanLoss(loader, count="examples")
+    unlimited, limited, expected = sizes(plain), sizes(stream), sizes(indexed)
+    assert max(limited) < 2.5 * np.mean(unlimited) < max(unlimited)
+    assert len(limited) == pytest.approx(len(expected), rel=0.05)
 
 
 def _length_read_by_one_rank():
