@@ -67,15 +67,15 @@ class PreparedLoader(Generic[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a saved position. `accelerator.load_state` calls this."""
         self.loader.load_state_dict(state)
-        self.loop.loaded_start = self.loader.start
+        self.loop.loaded_start = self.loader.state.start
         self._settle_accumulation()
         self.accelerator.step = 0  # the position is at an optimizer step, whatever the count was when saved
-        if self.loader.sizing.keeps_steps and isinstance(state, Mapping) and "schedules" in state:
+        if self.loader.state.sizing.keeps_steps and isinstance(state, Mapping) and "schedules" in state:
             self._schedulers.restore(state["schedules"])
 
     def learn_loss_unit(self, counter: Counter) -> None:
         """Makes the steps fair in the unit of this loss, if it is not too late for that. Every rank must call."""
-        if self.loader.revisions.wants_loss_unit:
+        if self.loader.state.revisions.wants_loss_unit:
             tell_loss_unit(self.loader, counter)
             self._settle_accumulation()
             self._schedulers = SchedulerKeeper(self.accelerator, self._horizon())
@@ -102,7 +102,7 @@ class RestOfEpoch(Generic[Batch]):
     def __len__(self) -> int:
         loader = self.prepared.loader
         skipped = self._skipped // self.prepared.loop.users_accumulation * loader.accumulation
-        return max(0, len(loader) - (loader.batches_before(loader.start) or skipped))
+        return max(0, len(loader) - (loader.batches_before(loader.state.start) or skipped))
 
     def __iter__(self) -> Iterator[Batch]:
         self.prepared.loop.batches_to_skip = self._skipped

@@ -110,10 +110,10 @@ class AcceleratorLoop(UserLoop):
             accelerator.sync_gradients
             and not accelerator.step
             and not step.ends_step
-            and not self.loader.loop_accumulates
+            and not self.loader.state.loop_accumulates
         ):
             fix = "Put the training step under `with accelerator.accumulate(model):`."
-            self.loader.sizing.refuse_unaccumulated(
+            self.loader.state.sizing.refuse_unaccumulated(
                 self.loader.membership.ranks()[0], self.loader.accumulation, fix=fix
             )
         if self.has_ended and not self.handover.waiting:
@@ -136,7 +136,7 @@ class AcceleratorLoop(UserLoop):
             super().begin_batch(step)
 
     def begin_training(self, step: StepInfo) -> None:
-        self.loader.tracker.begin(step.resume_at, partial(self._has_stepped, optimizer_steps()))
+        self.loader.state.tracker.begin(step.resume_at, partial(self._has_stepped, optimizer_steps()))
 
     def before_optimizer_step(self) -> None:
         self.guard.note_use()
@@ -159,7 +159,7 @@ class AcceleratorLoop(UserLoop):
 
         A loader that needs only the script's own setting leaves another loader's in place, until it `is_only_pass`.
         """
-        accelerator, record, sizing = self.accelerator, shared(self.accelerator), self.loader.sizing
+        accelerator, record, sizing = self.accelerator, shared(self.accelerator), self.loader.state.sizing
         if accelerator.gradient_accumulation_steps != (record.our_accumulation or record.users_accumulation):
             record.users_accumulation = accelerator.gradient_accumulation_steps  # the user has changed it since
             record.our_accumulation = None
@@ -189,7 +189,7 @@ class AcceleratorLoop(UserLoop):
     def _leave_unfinished_epoch(self) -> None:
         """A stock loader shuffles anew after a `break`. Starting over would train on the same batches again."""
         loader = self.loader
-        was_broken_off = self.has_ended and self.has_trained and loader.start is self._pass_start
+        was_broken_off = self.has_ended and self.has_trained and loader.state.start is self._pass_start
         if self.leaves_unfinished_epoch and was_broken_off:
             loader.set_epoch(loader.epoch + 1)
 
@@ -199,10 +199,10 @@ class AcceleratorLoop(UserLoop):
         skipped, self.batches_to_skip = self.batches_to_skip, 0
         if not skipped:
             return True
-        if loader.start.batches:  # `load_state` has brought the loader there already
+        if loader.state.start.batches:  # `load_state` has brought the loader there already
             self._warn_if_miscounted(skipped // self.users_accumulation)
             return True
-        if loader.start is self.loaded_start:  # saved at an epoch's end, which a script may take to be within it
+        if loader.state.start is self.loaded_start:  # saved at an epoch's end, which a script may take to be within it
             return not self._is_whole_epoch(skipped)
         if loader.accumulation != self.users_accumulation:
             raise RuntimeError(
@@ -211,7 +211,7 @@ class AcceleratorLoop(UserLoop):
                 "examples could be lost. Resume with accelerator.load_state, which restores the loader's position."
             )
         epoch = loader.epoch
-        with closing(loader.read(loader.start)) as batches:
+        with closing(loader.read(loader.state.start)) as batches:
             for step, _ in islice(batches, skipped):
                 if step.ends_step:  # a checkpoint holds no gradients, so an unfinished step is trained again
                     loader.move_to(step.resume_at)
@@ -228,8 +228,8 @@ class AcceleratorLoop(UserLoop):
     def _warn_if_miscounted(self, skipped_steps: int) -> None:
         """On other ranks a script's `len(loader)` is not the saved run's, and neither is an epoch that it works out."""
         loader = self.loader
-        trained = loader.batches_before(loader.start) // loader.accumulation
-        if skipped_steps != trained and loader.sizing.kept(loader.membership.ranks()[0]) is not None:
+        trained = loader.batches_before(loader.state.start) // loader.accumulation
+        if skipped_steps != trained and loader.state.sizing.kept(loader.membership.ranks()[0]) is not None:
             warnings.warn(
                 f"The script skips {skipped_steps} optimizer steps, but the loader goes on after {trained} of epoch "
                 f"{loader.epoch}, where it was saved. The script's epoch may be wrong too, and the run too long or too "

@@ -81,7 +81,7 @@ class SaveOnPreemption(Preemption):
     def _is_at_epoch_end(self) -> bool:
         registered = internals.registered_objects(self._accelerator)
         loaders = [saved for saved in registered if isinstance(saved, PreparedLoader)]
-        return any(loader.is_trained_on and loader.end_of_dataloader for loader in loaders)
+        return any(loader.state.is_trained_on and loader.end_of_dataloader for loader in loaders)
 
     def _save_numbered(self) -> None:
         """Accelerate would delete old checkpoints first, and `load_state` would pick a half-written one."""

@@ -93,5 +93,5 @@ def _train_until_measured(task: Task, batch_size: int, seed: int) -> Any:
     while True:
         for batch in loader:
             token_mean(model(batch), batch).backward()
-            if loader.revisions.measured is not None:
-                return loader.revisions.measured.rates
+            if loader.state.revisions.measured is not None:
+                return loader.state.revisions.measured.rates

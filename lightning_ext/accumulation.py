@@ -41,10 +41,10 @@ class Accumulation:
         wanted = trainer.accumulate_grad_batches if schedule is None else schedule.get_accumulate_grad_batches(epoch)
         for loader in loaders:
             if schedule is not None or (running and wanted != self.users):
-                loader.sizing.change_accumulation(wanted)
+                loader.state.sizing.change_accumulation(wanted)
             else:
-                loader.sizing.set_accumulation(wanted)
-            loader.sizing.check_no_conflict(_ACCUMULATION, wanted, needed=loader.accumulation)
+                loader.state.sizing.set_accumulation(wanted)
+            loader.state.sizing.check_no_conflict(_ACCUMULATION, wanted, needed=loader.accumulation)
         self.users = wanted
         needed = self.batches = self._needed(loaders)
         # A module that optimizes by hand accumulates by hand, and Lightning's schedule refuses a setting at the start.
@@ -80,7 +80,7 @@ class Accumulation:
 
     def _keep_batch_counts(self, trainer: Trainer, loaders: list[Loader[Any]]) -> None:
         """Keeps the settings that count batches at their optimizer steps, where those are cut otherwise."""
-        saved = loaders[0].sizing.saved
+        saved = loaders[0].state.sizing.saved
         in_step = self.users if saved is None else saved.accumulation
         script = replace(ScriptBatches.of(loaders[0], in_step=in_step), ours_in_step=self.batches)
         if len(loaders) > 1:
@@ -102,10 +102,10 @@ class Accumulation:
             self._replace(trainer, "val_check_interval", min(ours, len(loaders[0])) if fits else ours)
 
     def _needed(self, loaders: list[Loader[Any]]) -> int:
-        needs = {loader.accumulation for loader in loaders if loader.sizing.is_ours(loader.membership.ranks()[0])}
+        needs = {loader.accumulation for loader in loaders if loader.state.sizing.is_ours(loader.membership.ranks()[0])}
         if len(needs) <= 1:
             return needs.pop() if needs else self.users
-        if any(loader.sizing.step_tokens is not None for loader in loaders):
+        if any(loader.state.sizing.step_tokens is not None for loader in loaders):
             raise ValueError(
                 f"The train loaders need {sorted(needs)} batches for an optimizer step, and the Trainer can accumulate "
                 "only one number. Give them step_tokens and max_tokens in the same proportion."
@@ -114,7 +114,7 @@ class Accumulation:
             print_once("rankwise: the train loaders cannot all keep the saved optimizer step, so its size changes.")
         self._has_given_up = True
         for loader in loaders:
-            loader.sizing.resume(None)
+            loader.state.sizing.resume(None)
         return self.users
 
     def _replace(self, trainer: Trainer, name: str, value: int) -> None:

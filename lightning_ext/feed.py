@@ -45,7 +45,7 @@ class Feed:
         self._recent: dict[int, StepInfo] = {}
         if epoch is not None:
             loader.set_epoch(epoch)
-            loader.move_to(loader.start)
+            loader.move_to(loader.state.start)
 
     def __getattr__(self, name: str) -> Any:
         # `trainer.train_dataloader` is this object, and users look there for the dataset and the loader's state.
@@ -80,9 +80,9 @@ class Feed:
         whole = len(self.loader)
         if self._epoch is None:
             return whole
-        if self._exhausted_cycle is not None or self.loader.start.cycle:
+        if self._exhausted_cycle is not None or self.loader.state.start.cycle:
             return self._first_index  # a longer loader sets the epoch's length
-        return self._first_index + (self.loader.batches_left(self.loader.start) or 0)
+        return self._first_index + (self.loader.batches_left(self.loader.state.start) or 0)
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, as Lightning calls iter() before it sets the epoch.
@@ -92,7 +92,7 @@ class Feed:
             self.takeover.before_pass()
         if self.before_pass is not None:
             self.before_pass()
-        start = Position(0) if self._epoch is None else self.loader.start
+        start = Position(0) if self._epoch is None else self.loader.state.start
         if self._next_cycle is None and self._exhausted_cycle is not None:
             self._cycle_after(start, self._exhausted_cycle, self._first_index)
             return

@@ -42,12 +42,12 @@ class Fit:
             feed.before_pass = partial(self._before_pass, trainer)
             feed.waiting = self._loaded is not None
             if not self._has_started:
-                feed.loader.sizing.resume(None)  # nothing is left over from an earlier fit
+                feed.loader.state.sizing.resume(None)  # nothing is left over from an earlier fit
         for feed, replaced in zip(feeds, earlier, strict=False) if self._has_started else ():
             feed.loader.continue_from(replaced.loader)
         first = feeds[0].loader
         if self._horizon is None:
-            first.sizing.set_accumulation(trainer.accumulate_grad_batches)
+            first.state.sizing.set_accumulation(trainer.accumulate_grad_batches)
             self._horizon = first.horizon(processes=trainer.world_size)
         if self._loaded is not None:
             resume.keep_step_size_early(feeds, self._loaded)
@@ -88,12 +88,12 @@ class Fit:
         self._settle(trainer, feeds, epoch=entry.counters.epoch)
         counters = resume.place_feeds(trainer, feeds, entry, goes_on=goes_on, accumulation=self._accumulation.batches)
         self._length_is_temporary = counters.batches > 0
-        if entry.schedules is not None and self._horizon is not None and feeds[0].loader.sizing.keeps_steps:
+        if entry.schedules is not None and self._horizon is not None and feeds[0].loader.state.sizing.keeps_steps:
             self._schedules.restore(_schedulers(trainer), entry.schedules, self._horizon)
         cycles = tuple(saved["cycle"] for saved in entry.loaders or []) if counters.batches else None
         self.recorder.start_at(trainer, counters, cycles)
         resume.restore_random_state(trainer, entry)
-        steps = feeds[0].loader.start.optimizer_steps
+        steps = feeds[0].loader.state.start.optimizer_steps
         resume.make_up_owed(
             trainer, entry, counters, partial(self._accumulation.time_validation, optimizer_steps=steps)
         )
@@ -138,7 +138,7 @@ class Fit:
         logger_step = internals.logger_step(trainer)
         is_due = (logger_step + 1) % interval == 0 or internals.closes_epoch(trainer)
         if is_due and internals.closes_window(trainer):
-            trained = sum(feed.loader.tracker.trained.tokens for feed in self.recorder.feeds)
+            trained = sum(feed.loader.state.tracker.trained.tokens for feed in self.recorder.feeds)
             first = self.recorder.feeds[0].loader
             figures = self._throughput.report(trained=trained, unit=first.source.unit) | first.skipped.figures()
             for logger in trainer.loggers:

@@ -63,9 +63,9 @@ class FitRecorder:
             step = feed.step
             if step is not None:
                 cut_short = closes_epoch and not step.last
-                after = feed.loader.next_epoch(step.after, finished=False) if cut_short else step.resume_at
-                feed.loader.tracker.begin(after, has_stepped)
-                feed.loader.is_trained_on = True
+                after = feed.loader.state.next_epoch(step.after, finished=False) if cut_short else step.resume_at
+                feed.loader.state.tracker.begin(after, has_stepped)
+                feed.loader.state.is_trained_on = True
                 cycles[place] = step.after.cycle
         counters = Counters(
             epoch=trainer.current_epoch,
@@ -91,16 +91,16 @@ class FitRecorder:
         self._begun = self._begun if was_closed else self._begun.next_epoch()
         self._tracker.move_to(self._begun)
         for feed in self.feeds:
-            trained = feed.loader.tracker.trained
+            trained = feed.loader.state.tracker.trained
             if trained.epoch == trainer.current_epoch:  # the epoch's last batches made no optimizer step
-                feed.loader.tracker.move_to(feed.loader.next_epoch(trained, finished=False))
+                feed.loader.state.tracker.move_to(feed.loader.state.next_epoch(trained, finished=False))
 
     def entry(self, trainer: Trainer) -> Entry:
         """What a checkpoint holds now. Every rank must call."""
         trained = self._tracker.trained
         loaders = []
         for feed, cycle in zip(self.feeds, trained.cycles, strict=True):
-            exhausted = feed.loader.tracker.trained.epoch > trained.counters.epoch
+            exhausted = feed.loader.state.tracker.trained.epoch > trained.counters.epoch
             loaders.append({"cycle": cycle, "exhausted": exhausted, "position": feed.loader.state_dict()})
         between_steps = trained is self._begun
         own_state = random_state(trainer.strategy.root_device)

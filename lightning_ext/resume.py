@@ -34,8 +34,8 @@ def keep_step_size_early(feeds: list[Feed], entry: Entry) -> None:
     for feed, saved in zip(feeds, entry.loaders, strict=True):
         with suppress(PositionError):  # `load_positions` says what is wrong, or starts afresh
             state = read_state(saved["position"])
-            feed.loader.sizing.resume(state.step_size)
-            feed.loader.revisions.load(state.learned, state.position.optimizer_steps)
+            feed.loader.state.sizing.resume(state.step_size)
+            feed.loader.state.revisions.load(state.learned, state.position.optimizer_steps)
 
 
 def load_positions(feeds: list[Feed], entry: Entry) -> bool:
@@ -55,8 +55,8 @@ def load_positions(feeds: list[Feed], entry: Entry) -> bool:
         loader = feed.loader
         loader.load_state_dict(saved["position"])
         if saved["exhausted"]:
-            loader.move_to(replace(loader.start, cycle=0))
-        elif not loader.start.batches:
+            loader.move_to(replace(loader.state.start, cycle=0))
+        elif not loader.state.start.batches:
             goes_on = False  # the loader's own position was refused
     return goes_on
 
@@ -78,8 +78,8 @@ def place_feeds(trainer: Trainer, feeds: list[Feed], entry: Entry, *, goes_on: b
         counters = replace(counters, epoch=counters.epoch + 1)  # a new limit leaves nothing of this epoch
     for feed in feeds:
         feed.loader.set_epoch(counters.epoch)
-        if feed.loader.start.batches:
-            feed.loader.move_to(replace(feed.loader.start, batches=0, cycle=0, progress=None))
+        if feed.loader.state.start.batches:
+            feed.loader.move_to(replace(feed.loader.state.start, batches=0, cycle=0, progress=None))
         feed.resume(counters.epoch, first_index=0)
     internals.refresh_train_limits(trainer)
     return replace(counters, batches=0)

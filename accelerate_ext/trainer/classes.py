@@ -80,7 +80,7 @@ class BucketedTrainer(internals.PrivateOverrides):
         if self.bucket_run is not None:
             return self.bucket_run.loader
         loader = self.bucket_loaders.for_training().loader
-        loader.sizing.set_accumulation(self.args.gradient_accumulation_steps)
+        loader.state.sizing.set_accumulation(self.args.gradient_accumulation_steps)
         loader.loop.to_device = partial(to_device, self)  # type: ignore[attr-defined]
         return loader
 

@@ -65,7 +65,7 @@ class PrivateOverrides(_Parent):
             self._evaluate(kwargs["trial"], kwargs["ignore_keys_for_eval"])
         while True:
             run.begin_epoch(epoch)
-            batches = run.loader.batches_left(run.loader.start)
+            batches = run.loader.batches_left(run.loader.state.start)
             accumulation = self.args.gradient_accumulation_steps
             batches = _ENDLESS * accumulation if batches is None else batches
             kwargs |= {"steps_in_epoch": batches, "num_update_steps_per_epoch": divide_up(batches, accumulation)}

@@ -227,7 +227,7 @@ class TrainerLoss:
 def _first_accumulation(loader: Loader[Any], accumulation: int) -> float:
     """The accumulation that the run began with, shared among the present ranks. Cutting a step does not change it."""
     replicas = loader.membership.ranks()[0]
-    size = loader.sizing.in_use(replicas)
+    size = loader.state.sizing.in_use(replicas)
     return accumulation if size is None else size.accumulation * size.replicas / replicas
 
 

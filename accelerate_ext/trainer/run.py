@@ -61,7 +61,7 @@ class TrainingRun:
         self._checks = BatchChecks(trainer)
         if args.ignore_data_skip and self._is_resumed:
             epoch = self.checkpoint.epoch or self.loader.epoch
-            self.loader.move_to(replace(self.loader.start, epoch=epoch, batches=0, progress=None))
+            self.loader.move_to(replace(self.loader.state.start, epoch=epoch, batches=0, progress=None))
 
     @contextmanager
     def attached(self) -> Iterator["TrainingRun"]:
@@ -96,14 +96,14 @@ class TrainingRun:
 
     def steps_left(self) -> int | None:
         """The optimizer steps in the rest of the epoch, or None for a stream."""
-        batches = self.loader.batches_left(self.loader.start)
+        batches = self.loader.batches_left(self.loader.state.start)
         return None if batches is None else divide_up(batches, self.loader.accumulation)
 
     def restore_schedule(self) -> None:
         """Puts the learning rate where the unbroken run had it."""
         scheduler = self.trainer.lr_scheduler
         saved = self.checkpoint.schedules
-        if saved is not None and self.loader.sizing.keeps_steps and internals.has_users_scheduler(self.trainer):
+        if saved is not None and self.loader.state.sizing.keeps_steps and internals.has_users_scheduler(self.trainer):
             self._schedules.restore([scheduler], saved, self._horizon)
         follows_steps = not isinstance(scheduler, (ReduceLROnPlateau, GreedyLR))
         if self.checkpoint.is_scheduler_behind and follows_steps:
@@ -111,7 +111,7 @@ class TrainingRun:
 
     def announce_epoch(self) -> None:
         """Moves the loader to the next epoch before any callback looks at it."""
-        self.loader.move_to(self.loader.tracker.trained)
+        self.loader.move_to(self.loader.state.tracker.trained)
         self.step = None
 
     def owes_evaluation(self) -> bool:
@@ -121,7 +121,7 @@ class TrainingRun:
         if not is_first_epoch or self.evaluated_at in (None, state.global_step) or not state.global_step:
             return False
         if args.eval_strategy == "epoch":
-            return not self.loader.start.batches and args.eval_delay <= self.loader.epoch
+            return not self.loader.state.start.batches and args.eval_delay <= self.loader.epoch
         is_due = args.eval_strategy == "steps" and state.global_step % state.eval_steps == 0
         return is_due and args.eval_delay <= state.global_step
 
@@ -147,7 +147,7 @@ class TrainingRun:
             return
         self.step = self._window[0]
         self.figures.begin_step()
-        tracker = self.loader.tracker
+        tracker = self.loader.state.tracker
         tracker.move_to(tracker.trained)  # settles the last step, before `_has_stepped` is about this one
         self._optimizer_steps_before = optimizer_steps()
         tracker.begin(self._window[-1].resume_at, self._has_stepped)
@@ -190,8 +190,13 @@ class TrainingRun:
         """Call when the Trainer leaves a pass, which a callback may have cut short."""
         self._close_pass()
         self.step = None
-        if self.loader.tracker.trained.epoch == self.loader.epoch and not self.trainer.control.should_training_stop:
-            self.loader.tracker.move_to(self.loader.next_epoch(self.loader.tracker.trained, finished=False))
+        if (
+            self.loader.state.tracker.trained.epoch == self.loader.epoch
+            and not self.trainer.control.should_training_stop
+        ):
+            self.loader.state.tracker.move_to(
+                self.loader.state.next_epoch(self.loader.state.tracker.trained, finished=False)
+            )
 
     def to_checkpoint(self) -> Checkpoint:
         """What to save now. It is right from any hook or signal handler, and uses no communication."""
@@ -228,16 +233,16 @@ class TrainingRun:
         takeover = self.trainer.bucket_loaders.for_training(self.checkpoint.choices, lowered_budget)
         loader, self._before_pass = takeover.loader, takeover.before_pass
         loader.loop = self
-        loader.is_trained_on = loader.loop_accumulates = True
-        loader.sizing.set_accumulation(self.users_accumulation)
+        loader.state.is_trained_on = loader.state.loop_accumulates = True
+        loader.state.sizing.set_accumulation(self.users_accumulation)
         if lowered_budget is None:
             self._horizon = loader.horizon(processes=self.trainer.accelerator.num_processes)
         if position is not None:
             loader.load_state_dict(position)
         if lowered_budget is None:
             setting = "gradient_accumulation_steps"
-            loader.sizing.check_no_conflict(setting, self.users_accumulation, needed=loader.accumulation)
-            if loader.sizing.saved is None and not loader.source.options.is_sized_by_budget:
+            loader.state.sizing.check_no_conflict(setting, self.users_accumulation, needed=loader.accumulation)
+            if loader.state.sizing.saved is None and not loader.source.options.is_sized_by_budget:
                 print_once(start_line(takeover))  # a resumed run's steps are the saved ones, as the loader says
         self.figures.unit = loader.source.unit
         self.figures.copies = self.trainer.accelerator.num_processes // loader.membership.ranks()[0]
@@ -255,7 +260,7 @@ class TrainingRun:
             internals.average_unsharded_gradients(self.trainer)
 
     def _read(self, *, is_followed: bool) -> Generator[Any, None, None]:
-        with closing(self.loader.read(self.loader.start)) as batches:
+        with closing(self.loader.read(self.loader.state.start)) as batches:
             for step, batch in batches:
                 if is_followed:
                     self._handed_out.append(step)

@@ -15,18 +15,16 @@ from rankwise.loading.loader_collator import LoaderCollator
 from rankwise.loading.loop import Loop, UserLoop
 from rankwise.loading.open_passes import closed_at_exit
 from rankwise.loading.opening import Opening
-from rankwise.loading.reading import next_epoch, read_epoch
-from rankwise.loading.revisions import Revisions
-from rankwise.loading.step_size import StepSizing, recount
+from rankwise.loading.reading import read_epoch
+from rankwise.loading.run_state import RunState
+from rankwise.loading.step_size import recount
 from rankwise.planning.arrays import divide_up
 from rankwise.planning.options import one_of, whole_number
 from rankwise.sources.base import Batches, OnMismatch, ReadContext, Source, restart_or_raise
 from rankwise.sources.indexed import IndexedSource
 from rankwise.sources.workers import WorkerOptions
-from rankwise.state.format import LoaderState, read_state, write_state
-from rankwise.state.losses import LossStates
+from rankwise.state.format import read_state, write_state
 from rankwise.state.position import Horizon, Position, PositionError, StepInfo
-from rankwise.state.tracker import Tracker
 
 Batch = TypeVar("Batch")
 
@@ -34,8 +32,8 @@ Batch = TypeVar("Batch")
 class Loader(DataLoader[Any], Generic[Batch]):
     """Reads a source epoch by epoch, and resumes exactly. Every rank must iterate.
 
-    It is a DataLoader so that code which asks for one, such as Fabric's, takes it. Its first methods are for users,
-    and the rest for the adapters.
+    It is a DataLoader so that code which asks for one, such as Fabric's, takes it. Its `state` says where the run
+    stands, and its `loop` is whoever drives it. Its first methods are for users, and the rest for the adapters.
     """
 
     dataset: Any
@@ -56,18 +54,10 @@ class Loader(DataLoader[Any], Generic[Batch]):
         self.source = source
         self.membership = membership
         self.on_mismatch = on_mismatch
-        self.sizing = StepSizing(source, keep=keep_step_size)
+        self.state = RunState(source, keep_step_size=keep_step_size)
         self.skipped = SkippedExamples(skip_bad_examples)
-        self.start = Position(0)  # of the pass in progress, or else of the next
-        self.tracker = Tracker(self.start)
-        self.losses = LossStates()
         self.opening: Opening | None = None  # of a stream's pass in progress
-        self.revisions = Revisions(source)
         self.loop: Loop = UserLoop(self)
-        self.is_trained_on = False
-        self.loop_accumulates = False  # whether the loop has shown that it follows our optimizer steps
-        self._resumed_epoch = 0
-        self._states_loaded = 0
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         return closed_at_exit(self.loop.batches())
@@ -77,13 +67,13 @@ class Loader(DataLoader[Any], Generic[Batch]):
         length = self.source.length(self.context())
         if length is None:
             raise TypeError(f"A {type(self).__name__} has no length, as its batches are cut while it reads.")
-        self.revisions.is_length_known = True
+        self.state.revisions.is_length_known = True
         return length
 
     @property
     def epoch(self) -> int:
         """The epoch of the pass in progress, or else of the next."""
-        return self.start.epoch
+        return self.state.start.epoch
 
     @property
     def step(self) -> StepInfo | None:
@@ -104,7 +94,7 @@ class Loader(DataLoader[Any], Generic[Batch]):
     @property
     def ends_step(self) -> bool:
         """Whether the batch in hand is the last of an optimizer step. A plain loop steps when this is true."""
-        self.loop_accumulates = True
+        self.state.loop_accumulates = True
         step = self.step
         return step is not None and step.ends_step
 
@@ -115,8 +105,8 @@ class Loader(DataLoader[Any], Generic[Batch]):
 
     @accumulation.setter
     def accumulation(self, batches: int) -> None:
-        self.sizing.set_accumulation(whole_number("accumulation", batches))
-        self.sizing.check_no_conflict("loader.accumulation", batches, needed=self.accumulation)
+        self.state.sizing.set_accumulation(whole_number("accumulation", batches))
+        self.state.sizing.check_no_conflict("loader.accumulation", batches, needed=self.accumulation)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -126,19 +116,14 @@ class Loader(DataLoader[Any], Generic[Batch]):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass. A loaded position is kept if it is in that epoch."""
         epoch = whole_number("epoch", epoch, least=0)
-        if epoch == self.epoch:
-            return
-        trained = self.tracker.trained
-        if epoch == trained.epoch + 1:
-            self.move_to(self.next_epoch(trained, finished=False))
-        elif epoch == trained.epoch and not trained.batches:
-            self.move_to(trained)
-        else:
-            self.move_to(Position(epoch, tokens=trained.tokens, optimizer_steps=trained.optimizer_steps))
+        if epoch != self.epoch:
+            self.move_to(self.state.start_of(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last trained batch, as plain data. It is the same on every rank."""
-        return self.state_at(self.tracker.trained)
+        context = self.context(needs_ranks=False)
+        data = self.source.data(context)
+        return write_state(self.state.saved(replicas=context.replicas, seed=self.membership.known_seed, data=data))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved position, on any number of ranks. It ends any pass in progress.
@@ -156,39 +141,29 @@ class Loader(DataLoader[Any], Generic[Batch]):
         else:
             position = saved.position
             self.membership.adopt(saved.seed)
-            self.sizing.resume(saved.step_size)
-            self.losses.load(saved.divisors)
-            self.revisions.load(saved.learned, position.optimizer_steps)
-        self._resumed_epoch = position.epoch
-        self._states_loaded += 1
+            self.state.load(saved)
+        self.state.resumed_epoch = position.epoch
+        self.state.times_resumed += 1
         self.move_to(position)
 
     # The rest is for the adapters.
 
     def move_to(self, position: Position) -> None:
-        """Makes `position` both what is trained and where the next pass begins."""
-        self.start = position
-        self.tracker.move_to(position)
+        """Puts the run at `position`. Any batches that were read ahead no longer count."""
+        self.state.move_to(position)
         self.loop.forget_batches()
 
     def continue_from(self, earlier: "Loader[Any]") -> None:
         """Takes over from the loader that this one replaces between two epochs of a run."""
         if earlier is not self:
-            trained = earlier.tracker.trained
-            self.sizing.follow(earlier.sizing)
-            self.revisions.load(earlier.revisions.saved(), trained.optimizer_steps)
-            progress = self.source.take_over(trained)
+            position = self.state.follow(earlier.state)
             earlier.source.close()  # its workers would otherwise last as long as anything refers to it
-            self.move_to(replace(trained, batches=0, cycle=0, progress=progress))
+            self.move_to(position)
 
     def horizon(self, *, processes: int) -> Horizon:
         """The numbers from which a script may work out the length of its learning-rate schedule."""
         batches = self.source.length(self.context()) or 1
         return Horizon(batches, divide_up(batches, self.accumulation), processes)
-
-    def next_epoch(self, previous: Position, *, finished: bool) -> Position:
-        """The start of the epoch after `previous`. `finished` says that the data was read to its end."""
-        return next_epoch(self.source, previous, finished=finished)
 
     def batches_before(self, position: Position) -> int:
         """The batches of the epoch up to `position`, counted as if its steps had been cut as they are now."""
@@ -199,44 +174,30 @@ class Loader(DataLoader[Any], Generic[Batch]):
         context = self.context() if position.progress is None else self._agreed_context()
         return self.source.batches_left(position, context)
 
-    def state_at(self, position: Position) -> dict[str, Any]:
-        """The state that resumes at `position`. No communication."""
-        context = self.context(needs_ranks=False)
-        step_size = self.sizing.in_use(context.replicas) if self.is_trained_on else self.sizing.saved
-        state = LoaderState(
-            position=position,
-            seed=self.membership.known_seed,
-            data=self.source.data(context),
-            step_size=step_size,
-            divisors=self.losses.saved(position.optimizer_steps),
-            learned=self.revisions.saved(),
-        )
-        return write_state(state)
-
     def read(self, position: Position, *, evaluation: bool = False) -> Batches:
         """The rest of an epoch, each batch with what is known of it. It changes no position of the loader's."""
         FillerGuard.release_earlier_passes()
         context = replace(self._agreed_context(), evaluation=evaluation)
         accumulation = self.source.accumulation(context)
         if not evaluation:
-            self.sizing.announce(context.replicas, accumulation)
+            self.state.sizing.announce(context.replicas, accumulation)
         position = replace(position, batches=self.batches_before(position), accumulation=accumulation)
-        states_loaded = self._states_loaded
-        batches = read_epoch(self.source, position, context, revisions=self.revisions, skipped=self.skipped)
+        times_resumed = self.state.times_resumed
+        batches = read_epoch(self.source, position, context, revisions=self.state.revisions, skipped=self.skipped)
         is_sampled_in_turn = not evaluation and not isinstance(self.source, IndexedSource)
         if is_sampled_in_turn:
             self.opening = Opening(batches, accumulation=accumulation)
         with closing(batches):
             for step, batch in self.opening if is_sampled_in_turn and self.opening else batches:
                 yield step, batch
-                if self._states_loaded != states_loaded:
+                if self.state.times_resumed != times_resumed:
                     return
 
     def check_loop_accumulates(self, step: StepInfo | None) -> None:
         """Call as an optimizer steps. It raises if the loop is cutting one of our optimizer steps in two."""
-        if step is not None and not step.ends_step and not self.loop_accumulates:
+        if step is not None and not step.ends_step and not self.state.loop_accumulates:
             fix = "Step the optimizer only `if loader.ends_step:`."
-            self.sizing.refuse_unaccumulated(self.membership.ranks()[0], self.accumulation, fix=fix)
+            self.state.sizing.refuse_unaccumulated(self.membership.ranks()[0], self.accumulation, fix=fix)
 
     @property
     def sampler(self) -> Any:
@@ -253,12 +214,12 @@ class Loader(DataLoader[Any], Generic[Batch]):
         replicas, rank = self.membership.ranks(required=needs_ranks)
         # Read anew each time, as users and frameworks set these on a DataLoader after making it.
         workers = WorkerOptions(**{field.name: getattr(self, field.name) for field in fields(WorkerOptions)})
-        kept = self.sizing.kept(replicas)
+        kept = self.state.sizing.kept(replicas)
         return ReadContext(
             replicas=replicas,
             rank=rank,
             seed=self.membership.known_seed or 0,
-            accumulation=self.sizing.planned_accumulation,
+            accumulation=self.state.sizing.planned_accumulation,
             kept=kept,
             evaluation=False,
             collate_fn=LoaderCollator(self.collate_fn, self.source.options),
@@ -283,5 +244,5 @@ class _EpochSetter(DistributedSampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         # Fabric counts its passes from 0 again after a resume, which must not send the loader back.
-        if epoch >= self._loader.epoch or not self._loader._resumed_epoch:
+        if epoch >= self._loader.epoch or not self._loader.state.resumed_epoch:
             self._loader.set_epoch(epoch)

@@ -50,7 +50,7 @@ class UserLoop:
         self.before_forward: Callable[[StepInfo], None] | None = None
         self.began_as_evaluation = False  # of the latest pass, like the next
         self.has_trained = False
-        self._pass_start = loader.start
+        self._pass_start = loader.state.start
         self._start_after_evaluation: Position | None = None
 
     @property
@@ -65,7 +65,7 @@ class UserLoop:
     def batches(self) -> Generator[Any, None, None]:
         """One pass. A whole one moves the loader to the next epoch, and one that is left early starts over."""
         loader = self.loader
-        start = self._pass_start = loader.start
+        start = self._pass_start = loader.state.start
         self.began_as_evaluation = self.looks_like_evaluation()
         self.has_trained = False
         if not (self.handover.reads_ahead and self.handover.waiting):  # a wrapper may read on into the next epoch
@@ -94,7 +94,7 @@ class UserLoop:
             guard.end(finished=finished)
             if not finished and handover is self.handover and handover.reads_ahead:
                 self.forget_batches()
-            if loader.start is start and (finished or (step is not None and step.last)):
+            if loader.state.start is start and (finished or (step is not None and step.last)):
                 self._end_whole_pass(step)
 
     def hand_out(self, step: StepInfo, batch: Any) -> None:
@@ -108,11 +108,11 @@ class UserLoop:
         loader = self.loader
         step = self.handover.take_up(batch)
         if self.handover.reads_ahead and not self.has_trained and self._is_first(step):
-            loader.tracker.move_to(self._pass_start)  # the batches that were read ahead are not trained
-        if step.last and loader.start is self._start_after_evaluation:
-            loader.start = step.resume_at  # the pass was read to its end before it turned out to be for training
+            loader.state.tracker.move_to(self._pass_start)  # the batches that were read ahead are not trained
+        if step.last and loader.state.start is self._start_after_evaluation:
+            loader.state.start = step.resume_at  # the pass was read to its end before it turned out to be for training
         self.guard.note_use()
-        self.has_trained = loader.is_trained_on = True
+        self.has_trained = loader.state.is_trained_on = True
         self.begin_training(step)
         return step
 
@@ -123,9 +123,9 @@ class UserLoop:
     def begin_batch(self, step: StepInfo) -> None:
         """Tells the tracker of a batch that is handed out."""
         # A loop that follows our steps has gradients in hand until the step's end.
-        is_trained = step.ends_step or not self.loader.loop_accumulates
-        self.loader.tracker.begin(step.resume_at, has_stepped=lambda: is_trained)
-        self.loader.is_trained_on |= not self.began_as_evaluation
+        is_trained = step.ends_step or not self.loader.state.loop_accumulates
+        self.loader.state.tracker.begin(step.resume_at, has_stepped=lambda: is_trained)
+        self.loader.state.is_trained_on |= not self.began_as_evaluation
 
     def begin_training(self, step: StepInfo) -> None:
         """Tells the tracker of a batch that the loop is seen to train on."""
@@ -136,7 +136,7 @@ class UserLoop:
         self.guard.note_use()
         self.has_trained = True
         self.loader.check_loop_accumulates(self.handover.in_hand)
-        if self.loader.revisions.wants_time and self.before_forward is None and not self.began_as_evaluation:
+        if self.loader.state.revisions.wants_time and self.before_forward is None and not self.began_as_evaluation:
             raise RuntimeError(
                 'quadratic_length="auto" times each batch through TokenMeanLoss, which this loop does not use, so the '
                 "ranks would never be matched. Run backward on TokenMeanLoss(loader, count=...)(loss, batch), or give "
@@ -151,11 +151,11 @@ class UserLoop:
         loader, start = self.loader, self._pass_start
         if self.began_as_evaluation and not self.has_trained:
             # Evaluation gets the same batches every time, and does not move a run that trains on this loader.
-            loader.start = replace(start) if loader.is_trained_on else Position(start.epoch)
-            self._start_after_evaluation = loader.start
-            loader.tracker.move_to(loader.start)
+            loader.state.start = replace(start) if loader.state.is_trained_on else Position(start.epoch)
+            self._start_after_evaluation = loader.state.start
+            loader.state.tracker.move_to(loader.state.start)
         elif last is None:
-            loader.start = loader.next_epoch(start, finished=True)
-            loader.tracker.move_to(loader.start)
+            loader.state.start = loader.state.next_epoch(start, finished=True)
+            loader.state.tracker.move_to(loader.state.start)
         else:
-            loader.start = last.resume_at
+            loader.state.start = last.resume_at

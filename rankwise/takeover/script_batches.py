@@ -28,7 +28,7 @@ class ScriptBatches:
             ours, steps = len(loader), loader.steps_per_epoch
         except TypeError:
             return cls(in_step, loader.accumulation, None)
-        stock = getattr(loader.sizing.saved or loader.source.options, "epoch_batches", None)
+        stock = getattr(loader.state.sizing.saved or loader.source.options, "epoch_batches", None)
         if stock is not None and divide_up(stock, in_step) == steps:
             in_epoch = stock  # whose last step may be short
         elif loader.accumulation == in_step:

@@ -35,8 +35,8 @@ def start_line(takeover: Takeover) -> str:
 def _steps_kept(takeover: Takeover, stock_batches: int, ranks: str) -> str:
     loader = takeover.loader
     steps, batches = loader.steps_per_epoch, len(loader)
-    stock_steps = divide_up(stock_batches, loader.sizing.planned_accumulation)
-    is_resumed = loader.sizing.saved is not None  # the steps are then the checkpoint's, as the loader says
+    stock_steps = divide_up(stock_batches, loader.state.sizing.planned_accumulation)
+    is_resumed = loader.state.sizing.saved is not None  # the steps are then the checkpoint's, as the loader says
     if steps != stock_steps and not is_resumed:
         return (
             f"an epoch has {steps:,} optimizer steps in place of {stock_steps:,}, as no example is dropped and no "
@@ -84,7 +84,7 @@ def _padding_shares(takeover: Takeover, batch_size: int) -> tuple[float, float]:
         lengths,
         options,
         loader.membership.ranks()[0],
-        accumulation=loader.sizing.planned_accumulation,
+        accumulation=loader.state.sizing.planned_accumulation,
         groups=None if source.groups is None else source.groups.numbers[sample],
     )
     plan = planner.plan(loader.membership.known_seed or 0, loader.epoch)

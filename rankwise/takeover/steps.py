@@ -63,7 +63,7 @@ class Takeover:
         """One rank's batches in an epoch of a stream that says how long it is. Scripts size their schedule by it."""
         if self.stream_examples is None or self.stock is None:
             return None
-        sizing, accumulation = self.loader.sizing, self.loader.accumulation
+        sizing, accumulation = self.loader.state.sizing, self.loader.accumulation
         step = sizing.in_use(self.loader.membership.ranks()[0])
         assert step is not None
         batches = divide_up(self.stream_examples, step.replicas * (step.batch_size or self.stock.batch_size))

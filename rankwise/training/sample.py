@@ -142,7 +142,7 @@ def _opening_batches(opening: list[tuple[StepInfo, Any]], in_hand: StepInfo) -> 
 
 
 def _refuse_under_step_tokens(loader: Loader[Any], failure: str) -> None:
-    if loader.sizing.step_tokens is not None:
+    if loader.state.sizing.step_tokens is not None:
         raise ValueError(
             "With step_tokens, `count` also measures a sample of batches as the loader yields them, so that the run "
             f"is the same on any ranks. It failed on one: {failure}. Make what it needs in collate_fn, or give "

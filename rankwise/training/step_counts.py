@@ -110,7 +110,7 @@ class StepCounts:
 
     def _begin_step(self, batch: CountedBatch, names: list[str]) -> None:
         loader, step = batch.loader, batch.step
-        budget = batch.replicas * batch.accumulation if loader is None else loader.sizing.budget(batch.replicas)
+        budget = batch.replicas * batch.accumulation if loader is None else loader.state.sizing.budget(batch.replicas)
         if self.divisors and (not set(self.divisors) <= set(names) or self._has_other_data(batch)):
             self.divisors, self._unread, self._steps, self._reviewed_at = {}, [], 0, 0
             self._last_trained_at, self._has_sampled = None, False

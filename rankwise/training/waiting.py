@@ -60,7 +60,7 @@ class WaitWatch:
 
     def stop(self, loader: Loader[Any], step: StepInfo, loss: torch.Tensor) -> None:
         """Ends the forward pass of the batch in hand, and looks at the times if there are enough."""
-        is_auto = loader.revisions.wants_time
+        is_auto = loader.state.revisions.wants_time
         self._is_done_advising = self._is_done_advising or not (is_auto or _may_advise(loader))
         if self._is_done_advising and not is_auto:
             self._device, self._running, self._timed, self._looked_at = None, None, [], 0
@@ -106,11 +106,11 @@ def _match_ranks(loader: Loader[Any], timed: list[_Timed], *, is_last_look: bool
     if found is None:
         return
     rates, words = found
-    with loader.revisions.holding_reader() as steps_read:
+    with loader.state.revisions.holding_reader() as steps_read:
         all_steps_read = gather_objects(steps_read)
         if world_size() < loader.membership.ranks()[0]:
             rates, words = None, f"{words} But with no process group the ranks cannot agree, so no batch changes."
-        loader.revisions.measured = MeasuredTime(rates, from_step=max(all_steps_read))
+        loader.state.revisions.measured = MeasuredTime(rates, from_step=max(all_steps_read))
     print_once(f'rankwise: quadratic_length="auto" {words}')
 
 

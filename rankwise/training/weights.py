@@ -59,7 +59,7 @@ class LossWeights:
     def state_dict(self) -> dict[str, Any]:
         """The divisors as plain data, for a caller that saves them itself. It starts no collective."""
         loader = self._first_loader
-        return self.step_counts.state(None if loader is None else loader.tracker.trained.optimizer_steps)
+        return self.step_counts.state(None if loader is None else loader.state.tracker.trained.optimizer_steps)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The inverse of `state_dict`. With an empty dict the divisors are measured anew."""
@@ -94,7 +94,7 @@ class LossWeights:
                 "This step joins batches of several loaders, and on some rank one is a filler, which cannot be "
                 "weighted apart from the rest. Raise that loader's max_tokens, or use fewer ranks."
             )
-        if len(origins) > 1 and any(loader.revisions.wants_time for loader, _ in origins):
+        if len(origins) > 1 and any(loader.state.revisions.wants_time for loader, _ in origins):
             raise ValueError(
                 'This step joins batches of several loaders, so quadratic_length="auto" cannot tell what each took. '
                 "Give each the number that find_quadratic_length measures."
@@ -103,7 +103,7 @@ class LossWeights:
         trained_at = origins[0][1].after.optimizer_steps if origins else None
         loader, step = origins[0] if len(origins) == 1 else (None, None)
         if loader is not None and divisor_in_loader and self.counter.count is not None:
-            self.step_counts = loader.losses.of(self, StepCounts)
+            self.step_counts = loader.state.losses.of(self, StepCounts)
         earlier = self._in_hand
         losses = earlier.losses if earlier is not None and step is not None and step is earlier.batch.step else 0
         counted = CountedBatch(loader, step, accumulation, ends_step if step is None else step.ends_step, trained_at)
