@@ -119,6 +119,12 @@ def group_numbers(bounds: Ints) -> Ints:
 
 def sort_within_groups(values: Floats, bounds: Ints) -> Ints:
     """Indices that sort each group of `values` from its largest down, and leave the groups in place."""
+    groups, span = len(bounds) - 1, values.max(initial=0) + 1
+    if groups * span < 2**53 and np.array_equal(values, np.floor(values)):
+        # Whole numbers can share a float with their group, and one sort then does the work of two.
+        keys = np.repeat(np.arange(groups - 1, -1, -1) * span, np.diff(bounds))
+        keys += values
+        return sort_exactly(keys)[0][::-1]
     falling = sort_exactly(values)[0][::-1]
     return falling[ascending(group_numbers(bounds)[falling])]
 

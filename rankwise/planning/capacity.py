@@ -21,7 +21,6 @@ class Capacity:
 
     Attributes:
         costs: Each example's time.
-        cost_before: For each position, the sum of the costs before it.
     """
 
     def __init__(self, lengths: Floats, groups: Ints | None, options: PlanOptions, edges: Floats | None) -> None:
@@ -31,8 +30,6 @@ class Capacity:
         # Empty examples cost a little, so that they too are shared out among the batches.
         self._least_cost = (costs.max() or 1) * 1e-6
         self.costs = np.maximum(costs, self._least_cost)
-        self.cost_before = np.zeros(len(costs) + 1)
-        np.cumsum(self.costs, out=self.cost_before[1:])
 
         # No batch goes on past the end of a group or of a bucket.
         kinds = [] if groups is None else [groups]
@@ -40,6 +37,7 @@ class Capacity:
             kinds.append(np.searchsorted(options.buckets.edges[:-1], lengths))
         self._ends = np.append(run_starts(*kinds) if kinds else 0, len(lengths))
         if options.packed:
+            self._cost_before = np.append(0, np.cumsum(self.costs))
             loads, budgets, _ = whole_costs(budgeted_costs(lengths, options), options.max_tokens)
             self._budgets = np.atleast_1d(budgets)
             self._loads_before = [bounds_of(side) for side in loads.reshape(len(lengths), -1).T]
@@ -57,15 +55,22 @@ class Capacity:
     def batch_costs(self, starts: Ints, sizes: Ints) -> Floats:
         """The time of the batches of `sizes` examples from `starts`, padding counted."""
         if self._options.packed:
-            return self.cost_before[starts + sizes] - self.cost_before[starts]
+            return self._cost_before[starts + sizes] - self._cost_before[starts]
         if self._lengths.ndim == 1:
             return self.costs[starts] * sizes
         counts = np.maximum(sizes, 1).ravel()
         longest = np.maximum.reduceat(self._lengths[ranges(starts.ravel(), counts)], bounds_of(counts)[:-1])
         return sizes * self._padded_costs(longest).reshape(sizes.shape)
 
+    def total_costs(self, starts: Ints, stops: Ints) -> Floats:
+        """The time of the examples from each of `starts`, which rise, to its stop, with no padding."""
+        if self._options.packed:
+            return self._cost_before[stops] - self._cost_before[starts]
+        totals = np.add.reduceat(np.append(self.costs, 0), np.stack([starts, stops], axis=1).ravel())[::2]
+        return np.where(starts < stops, totals, 0)
+
     def _packed_sizes(self, starts: Ints, targets: Floats) -> Ints:
-        stops = np.searchsorted(self.cost_before, self.cost_before[starts] + targets, side="right")
+        stops = np.searchsorted(self._cost_before, self._cost_before[starts] + targets, side="right")
         for before, budget in zip(self._loads_before, self._budgets, strict=True):
             stops = np.minimum(stops, np.searchsorted(before, before[starts] + budget, side="right"))
         return np.minimum(stops - 1 - starts, self._options.max_batch_size or len(self.costs))
@@ -92,4 +97,5 @@ def cutting_order(lengths: Floats, groups: Ints | None, bounds: Ints, options: P
     """The order in which batches are cut from each step, whose examples come group by group."""
     if not is_cut_by_length(lengths, options):
         return slice(None)
-    return sort_within_groups(lengths, bounds if groups is None else np.union1d(bounds, run_starts(groups)))
+    order = sort_within_groups(lengths, bounds if groups is None else np.union1d(bounds, run_starts(groups)))
+    return order.astype(np.intp)  # once, and not in each of its uses

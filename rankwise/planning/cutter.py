@@ -186,8 +186,9 @@ class Cutter:
     def _capacity(self, members: Ints, bounds: Ints) -> tuple[Ints, Capacity]:
         """Puts each step's examples in the order in which batches are cut from them."""
         groups = None if self._groups is None else self._groups[members]  # sorting moves none out of its group's run
-        members = members[cutting_order(self._lengths[members], groups, bounds, self._options)]
-        return members, Capacity(self._lengths[members], groups, self._options, self._edges)
+        lengths = self._lengths.take(members, axis=0)
+        order = cutting_order(lengths, groups, bounds, self._options)
+        return members[order], Capacity(lengths[order], groups, self._options, self._edges)
 
     def _fillers(self, members: Ints, cuts: Ints, empty: Ints) -> tuple[Ints, Ints]:
         """For each empty batch, the example that it repeats, and the batch which that is from."""

@@ -6,7 +6,7 @@ the parts can ever hold.
 
 import numpy as np
 
-from rankwise.planning.arrays import Floats, Ints, bounds_of, divide_up, ranges
+from rankwise.planning.arrays import Floats, Ints, ascending, bounds_of, divide_up, ranges, sort_exactly
 from rankwise.planning.batches import Batches
 from rankwise.planning.capacity import Capacity, cutting_order, is_cut_by_length
 from rankwise.planning.chooser import Chooser
@@ -20,10 +20,16 @@ from rankwise.planning.splitting import fewest_batches
 
 def part_after_part(parts: Batches, ids: Ints, each_step: int) -> Ints:
     """Puts the parts of each step in one order for every epoch: by group, and from the longest down if padded."""
-    keys = [ids, *([] if parts.longest is None else [-both_sides(parts.longest)[ids]])]
+    order = np.arange(len(parts.cost))
+    if parts.longest is not None:
+        longest = both_sides(parts.longest)
+        order = order[::-1][sort_exactly(longest[::-1].copy())[0][::-1]]  # ties stay in the order of their ids
     if parts.groups is not None:
-        keys.append(parts.groups[ids])
-    return ids[np.lexsort((*keys, np.arange(len(ids)) // each_step))]
+        order = order[ascending(parts.groups[order])]
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    keys = np.arange(len(ids)) // each_step * len(order) + places[ids]
+    return order[np.sort(keys) % len(order)]
 
 
 class Needs:

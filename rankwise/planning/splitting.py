@@ -74,7 +74,7 @@ def _level_cuts(capacity: Capacity, starts: Ints, stops: Ints, count: int) -> In
     if count == 1:
         return best
     high = batch_costs(capacity, best).max(axis=1)
-    low = (capacity.cost_before[stops] - capacity.cost_before[starts]) / count
+    low = capacity.total_costs(starts, stops) / count
     searching = np.flatnonzero((best[:, -1] == stops) & (high > low * _PRECISION) & (low > 0))
     while len(searching):
         targets = np.sqrt(low[searching] * high[searching])
