@@ -64,6 +64,7 @@ def beside_peers() -> None:
         "rankwise, synced": ours(lengths, order="synced"),
         "rankwise, step_tokens": ours(lengths, step_tokens=8 * BUDGET),
         "rankwise, step_tokens, 3 ranks": ours(lengths, 3, step_tokens=8 * BUDGET),
+        "rankwise, step_tokens, 32 budgets a step": ours(lengths, step_tokens=32 * BUDGET),
         "rankwise, packed": ours(lengths, packed=True),
         "rankwise, packed, 2 or 3 a batch": ours(np.minimum(lengths, 768), max_tokens=768, packed=True),
         "rankwise, packed, a budget of 1e12": ours(lengths, max_tokens=1e12, packed=True),

@@ -67,7 +67,7 @@ def audio_speed(examples: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         shards = write_shar(Path(folder), examples)
         rates: dict[str, float] = {}
-        for name, make in [("Lhotse", theirs), ("rankwise", ours)] * 2:  # the better of two turns each
+        for name, make in [("Lhotse", theirs), ("rankwise", ours)] * 3:  # the best of three turns each
             started = time.perf_counter()
             count = sum(len(batch["inputs"]) for batch in make(shards))
             rates[name] = max(rates.get(name, 0), count / (time.perf_counter() - started))

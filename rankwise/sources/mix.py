@@ -3,7 +3,7 @@
 import hashlib
 import math
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from numbers import Real
 from types import MappingProxyType
@@ -301,6 +301,16 @@ class Mix:
             f"The size of the stream {name!r} is not known, so its share cannot follow from it. Give weights= with "
             "each source's size, in examples or hours. A temperature then applies to those."
         )
+
+
+def check_same_shares(by_rank: Sequence[tuple[dict[str, float], str | None]]) -> None:
+    """Raises unless all ranks have the same shares, and the same digest of the weights where they give one."""
+    for rank, own in enumerate(by_rank):
+        if own != by_rank[0]:
+            raise ValueError(
+                f"The ranks were given different weights for the mix: rank 0 has the shares {by_rank[0][0]}, rank "
+                f"{rank} has {own[0]}. Their plans would not match. Give every rank the same weights and temperature."
+            )
 
 
 def _inside(outer: str, by_name: Mapping[str, float]) -> dict[str, float]:

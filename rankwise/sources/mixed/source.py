@@ -18,7 +18,7 @@ from rankwise.sources.base import Batches, ReadContext, Source
 from rankwise.sources.indexable import check_indexable, check_one_length_each
 from rankwise.sources.indexed import IndexedSource
 from rankwise.sources.libraries import is_indexed
-from rankwise.sources.mix import Mix
+from rankwise.sources.mix import Mix, check_same_shares
 from rankwise.sources.mixed.planner import MixPlanner, usable_examples
 from rankwise.sources.mixed.progress import History, MixProgress, MixSchedule, Part, read_interrupted, times_seen
 from rankwise.sources.mixed.quotas import Quota, quotas_of
@@ -93,13 +93,7 @@ class MixedSource(IndexedSource):
         if self._changes_compared == self.dataset.changes:
             return
         self._changes_compared = self.dataset.changes
-        everyone = gather_objects((self.dataset.weights_digest(), self.dataset.shares()))
-        for rank, (weights, shares) in enumerate(everyone):
-            if weights != everyone[0][0]:
-                raise ValueError(
-                    f"The ranks were given different weights for the mix: rank 0 has the shares {everyone[0][1]}, rank "
-                    f"{rank} has {shares}. Their plans would not match. Assign the same weights on every rank."
-                )
+        check_same_shares(gather_objects((self.dataset.shares(), self.dataset.weights_digest())))
 
     def _whole_planner(self, context: ReadContext) -> MixPlanner:
         """The planner of whole epochs, which is made once for each set of weights."""

@@ -13,7 +13,7 @@ from rankwise.planning.cost import both_sides
 from rankwise.progress import Bar, Tally, is_rank_zero, print_once
 from rankwise.sources import libraries
 from rankwise.sources.collating import MOST_BAD_IN_A_ROW
-from rankwise.sources.mix import Mix
+from rankwise.sources.mix import Mix, check_same_shares
 from rankwise.sources.shards import Shards
 
 # A buffer ends where a source does, so that no example is in it twice, but not before it holds so many steps.
@@ -98,14 +98,9 @@ class Mixer:
                 account = self._accounts[list(self._mix.sources).index(name)]
                 if account.size is None:
                     account.size, account.is_new = int(examples), False
-        shares = exchange.gather(lambda: self._mix.shares(sizes))
-        for rank, theirs in enumerate(shares):
-            if theirs != shares[0]:
-                raise ValueError(
-                    f"The ranks differ in the mix's shares: rank 0 has {shares[0]}, rank {rank} has {theirs}. Give "
-                    "every rank the same weights and temperature."
-                )
-        self.shares = list(shares[0].values())
+        by_rank = exchange.gather(lambda: (self._mix.shares(sizes), None))
+        check_same_shares(by_rank)
+        self.shares = list(by_rank[0][0].values())
 
     @property
     def mean_amount(self) -> float:
