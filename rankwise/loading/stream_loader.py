@@ -33,7 +33,7 @@ class StreamBucketLoader(Loader[Batch]):
             examples. Leave it out for `Shards`.
         step_tokens: The real tokens of an optimizer step over all ranks, at most.
         buffer_size: The most examples that a rank plans at once. A larger buffer pads less.
-        buffer_bytes: The most bytes that those examples take, measured as they would be pickled.
+        buffer_bytes: The most bytes that those examples take, measured as they would be serialized.
         identify: Gives what tells an example from others, for the checks on ranks and resumes. By default that is
             all of its contents. Give it where some field is random in a way that cannot be seeded.
         order: How batches are dealt to steps. "stratified" makes each step a fair sample of all lengths.
