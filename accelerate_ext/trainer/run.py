@@ -190,13 +190,9 @@ class TrainingRun:
         """Call when the Trainer leaves a pass, which a callback may have cut short."""
         self._close_pass()
         self.step = None
-        if (
-            self.loader.state.tracker.trained.epoch == self.loader.epoch
-            and not self.trainer.control.should_training_stop
-        ):
-            self.loader.state.tracker.move_to(
-                self.loader.state.next_epoch(self.loader.state.tracker.trained, finished=False)
-            )
+        state, trained = self.loader.state, self.loader.state.tracker.trained
+        if trained.epoch == self.loader.epoch and not self.trainer.control.should_training_stop:
+            state.tracker.move_to(state.next_epoch(trained, finished=False))
 
     def to_checkpoint(self) -> Checkpoint:
         """What to save now. It is right from any hook or signal handler, and uses no communication."""

@@ -148,14 +148,12 @@ class UserLoop:
         return (step.epoch, step.number) == (start.epoch, self.loader.batches_before(start) + 1)
 
     def _end_whole_pass(self, last: StepInfo | None) -> None:
-        loader, start = self.loader, self._pass_start
+        state, start = self.loader.state, self._pass_start
         if self.began_as_evaluation and not self.has_trained:
             # Evaluation gets the same batches every time, and does not move a run that trains on this loader.
-            loader.state.start = replace(start) if loader.state.is_trained_on else Position(start.epoch)
-            self._start_after_evaluation = loader.state.start
-            loader.state.tracker.move_to(loader.state.start)
+            state.move_to(replace(start) if state.is_trained_on else Position(start.epoch))
+            self._start_after_evaluation = state.start
         elif last is None:
-            loader.state.start = loader.state.next_epoch(start, finished=True)
-            loader.state.tracker.move_to(loader.state.start)
+            state.move_to(state.next_epoch(start, finished=True))
         else:
-            loader.state.start = last.resume_at
+            state.start = last.resume_at

@@ -21,7 +21,7 @@ FINGERPRINTS = 1 << 62  # how many there are; a checkpoint can hold any of them 
 
 _LOCATION_FIELDS = frozenset({"__url__", "__local_path__"})  # where webdataset found an example
 _HOLDS_ACCIDENTS = frozenset({dict, set, frozenset})
-_OWN_PICKLING = {"__slots__", "__getstate__", "__reduce__", "__reduce_ex__"}
+_OWN_STORAGE = ("__slots__", "__getstate__", "__reduce__", "__reduce_ex__")  # by which a class keeps other things
 _PLAIN_TYPES = (int, float, str, bytes, list, tuple, np.ndarray, torch.Tensor, Tokens)
 
 
@@ -61,7 +61,7 @@ def _is_plain_dataclass(kind: type) -> bool:
     """Whether an instance is all in its attributes, of which there are several."""
     if not dataclasses.is_dataclass(kind) or len(dataclasses.fields(kind)) < 2 or issubclass(kind, (dict, list)):
         return False
-    return not any(_OWN_PICKLING & vars(base).keys() for base in kind.__mro__[:-1])
+    return not any(vars(base).get(name) for base in kind.__mro__[:-1] for name in _OWN_STORAGE)
 
 
 def _attributes_of(kind: Any) -> Callable[[Any], Any]:

@@ -19,10 +19,9 @@ _CANDIDATES = 4096
 
 def tell_loss_unit(loader: Loader[Any], counter: Counter) -> None:
     """Call as early as can be, on every rank. It does nothing after a pass or a resume, or for a second loss."""
-    if counter.count is not None and loader.state.revisions.wants_loss_unit:
-        loader.state.revisions.learn_loss_unit(
-            _unit_of(loader, counter), size=lambda: (len(loader), loader.accumulation)
-        )
+    revisions = loader.state.revisions
+    if counter.count is not None and revisions.wants_loss_unit:
+        revisions.learn_loss_unit(_unit_of(loader, counter), size=lambda: (len(loader), loader.accumulation))
 
 
 def _unit_of(loader: Loader[Any], counter: Counter) -> LossUnit | None:

@@ -88,6 +88,14 @@ def test_any_run_of_turns_is_as_even_over_the_lengths_as_the_slots_assume(size):
             assert np.abs(np.cumsum(draws) - lineup.expected[1:]).max() <= lineup.deviation
 
 
+@pytest.mark.parametrize("copies", [126, 127, 128, 300])
+def test_an_example_may_have_hundreds_of_copies(copies):
+    mix = Mix({"few": range(3)}, lengths={"few": [2, 3, 4]}, weights={"few": 1}, epoch_size=3 * copies + 1)
+    loader = BucketLoader(mix, mix.lengths, max_tokens=40, collate_fn=list)
+    times = sum(np.bincount(np.concatenate(list(loader))) for _ in range(3))
+    assert times.tolist() == [3 * copies + 1] * 3
+
+
 def test_within_an_epoch_repeats_come_late():
     steps = run(ranks_of(mix_of({"web": 4000, "code": 1000}, weights={"web": 2, "code": 3})))
     first_thousand = [example for example in examples_in(steps) if example[0] == "code"][:1000]

@@ -86,7 +86,7 @@ class Lineup:
     def draw_least_seen(self, seen: Ints, count: int, *, start: float) -> Ints:
         """`count` draws, of which none repeats an example while another has been seen less often."""
         level = _level_reached(seen, count)
-        draws = np.maximum(np.int32(level) - seen, 0)
+        draws = np.maximum(np.subtract(level, seen, dtype=np.int32), 0)
         extra = count - int(draws.sum())
         if extra:
             # The examples stand on a circle at steps of the golden ratio, so any arc is spread over their lengths.

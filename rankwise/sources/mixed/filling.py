@@ -12,7 +12,8 @@ from rankwise.sources.mixed.slots import Slots
 Fractions = NDArray[np.float32]
 
 _TIME_BITS = 16
-_MOST_ROUNDS, _ROUNDS_THAT_MOVE_CLASHES = 30, 8
+_MOST_ROUNDS = 30  # of trades
+_MASKS_THAT_MOVE_CLASHES = 8
 # Trading ends once there is less than one surplus copy for this many batches.
 _BATCHES_FOR_EACH_SURPLUS = 500
 
@@ -99,7 +100,7 @@ def part_copies(examples: Ints, times: Ints, slots: Slots, is_repeated: Bools, r
         pairs = np.stack([movers, partners])[:, partners < bounds[runs + 1]]
         clashes = np.count_nonzero(taken.count(keys_of(pairs, pairs[::-1])), axis=0)
         # A trade that only moves the clash may open the way for one that ends it.
-        pairs = pairs[:, clashes <= (mask < _ROUNDS_THAT_MOVE_CLASHES)]
+        pairs = pairs[:, clashes <= (mask < _MASKS_THAT_MOVE_CLASHES)]
 
         moved = _distinct(pairs.ravel())
         given_up = keys_of(moved, moved)
@@ -117,12 +118,15 @@ class _Pairs:
         self._gained = self._lost = keys[:0]
 
     def doubled_at_first(self) -> Ints:
+        """The pairs that occurred more than once before any change."""
         return self._first[1:][self._first[1:] == self._first[:-1]]
 
     def count(self, keys: Ints) -> Ints:
+        """How often each of these occurs now."""
         return _count(keys, self._first) + _count(keys, self._gained) - _count(keys, self._lost)
 
     def replace(self, old_keys: Ints, new_keys: Ints) -> None:
+        """Notes the pairs of some slots before and after a trade."""
         self._lost = np.sort(np.append(self._lost, old_keys))
         self._gained = np.sort(np.append(self._gained, new_keys))
 
