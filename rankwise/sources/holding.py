@@ -77,8 +77,10 @@ def _as_tokens(field: Any) -> Any:
     if type(field) is not list or len(field) < _LEAST_TOKENS or type(field[0]) is not int:
         return field
     try:
-        return Tokens(struct.pack(f"<{len(field)}i", *field))
-    except struct.error:  # it holds larger numbers, or other things too
+        data = struct.pack(f"<{len(field)}i", *field)
+        # A tensor of one integer packs as well. It shows in the sum, which is quicker than a look at every type.
+        return Tokens(data) if type(sum(field)) is int else field
+    except Exception:  # it holds larger numbers, or other things too, such as an image, each with its own error
         return field
 
 

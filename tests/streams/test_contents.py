@@ -99,6 +99,9 @@ TOKENS = list(range(-100, 40))
 WITH_LISTS = [
     {"input_ids": TOKENS, "short": [1, 2], "name": "a", "nested": {"ids": TOKENS}, "raw": b"1234"},
     {"large": [*TOKENS, 2**40], "mask": [True] * 20, "mixed": [*TOKENS, 0.5, None], "floats": [0.5] * 20},
+    {"with_image": [*TOKENS, np.zeros((2, 2)), 7], "with_audio": [*TOKENS, torch.zeros(3)]},
+    {"with_tensor": [*TOKENS, torch.tensor([5])], "with_array": [*TOKENS, np.array(5)]},
+    {"with_byte": [1000, *range(20), np.uint8(5)]},
     (TOKENS, "a", []),
     TOKENS,
     Pair(TOKENS, TOKENS),
