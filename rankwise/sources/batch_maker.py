@@ -15,7 +15,6 @@ from rankwise.sources.mix import Mix
 from rankwise.sources.workers import (
     DatasetProxy,
     Examples,
-    prepare_worker,
     read_examples,
     seed_worker,
     set_dataset_epoch,
@@ -79,7 +78,6 @@ class BatchMaker(DatasetProxy):
         super().__init__(dataset, _collate_fn=collate_fn, _collator=collator, _skip=skip, _spares=spares, _epoch=None)
 
     def __getitem__(self, request: BatchRequest) -> MadeBatch:
-        prepare_worker()
         # A persistent worker has its own copy of the dataset, which the main process's call does not reach.
         if request.examples is None and request.epoch not in (None, self._epoch) and get_worker_info() is not None:
             set_dataset_epoch(self._dataset, request.epoch)

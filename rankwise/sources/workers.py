@@ -1,13 +1,14 @@
 """DataLoader workers, and what runs in them."""
 
 import gc
+import multiprocessing
 import os
 import random
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from multiprocessing.util import Finalize
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,9 @@ class WorkerOptions:
     prefetch_factor: int | None = None
     persistent_workers: bool = False
 
-    def data_loader(
-        self, dataset: Any, *, seed_key: Sequence[int], sampler: Iterable[Any] | None = None, **changes: Any
-    ) -> DataLoader[Any]:
+    def data_loader(self, dataset: Any, *, seed_key: Sequence[int], sampler: Iterable[Any]) -> DataLoader[Any]:
         """A DataLoader over a dataset whose items are ready to use. `seed_key` is (seed, rank, epoch)."""
-        options = vars(replace(self, **changes))
+        options = vars(replace(self, worker_init_fn=partial(_start_worker, self.worker_init_fn)))
         # With a generator of its own, starting a pass draws nothing from the user's random stream.
         generator = torch.Generator().manual_seed(worker_seeds(*seed_key)[0])
         return DataLoader(
@@ -131,23 +130,25 @@ class Examples(list[Any]):
         return Examples([self[place] for place in places], self.shape, lengths)
 
 
-def prepare_worker() -> None:
-    """Call for each piece of work. It does something only once in each worker."""
-    if get_worker_info() is not None:
-        _prepare(os.getpid())
-
-
-@cache
-def _prepare(process: int) -> None:
+def _start_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
     gc.freeze()  # or a forked worker's garbage collector would walk, and so copy, all of its parent's objects
-    parent = os.getppid()
+    threading.Thread(target=_end_with_rank, args=(os.getppid(),), name="rankwise-end-with-rank", daemon=True).start()
+    if worker_init_fn is not None:
+        worker_init_fn(worker_id)
 
-    def leave_if_orphaned() -> None:
-        # A worker ends when its parent is killed, but would first wait for ever to send the examples that it has read.
-        if os.getppid() != parent:
-            os._exit(1)
 
-    Finalize(None, leave_if_orphaned, exitpriority=0)
+def _end_with_rank(parent_id: int) -> None:
+    """Ends this worker once its rank has been killed.
+
+    torch looks for that only between requests. A worker would wait for ever for the rest of a large request, or to
+    send the examples that it has read.
+    """
+    rank = multiprocessing.parent_process()
+    assert rank is not None
+    # Processes that the rank forked later can keep the first sign from showing, and a fork server the second.
+    while rank.is_alive() and os.getppid() == parent_id:
+        rank.join(timeout=1)
+    os._exit(1)
 
 
 def seed_worker(*key: int) -> None:

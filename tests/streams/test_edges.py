@@ -461,11 +461,17 @@ def test_the_recipe_for_cut_mix_draws_anew_in_each_batch_and_alike_on_a_resume()
 
 
 KILLED = """
-import multiprocessing, os, signal
+import multiprocessing, os, signal, time, torch
 from rankwise import Shards, StreamBucketLoader
 
+def collate(examples):
+    if torch.utils.data.get_worker_info().id == 1:
+        time.sleep(600)  # stuck for certain, as a worker is by chance when a request is only half sent
+    return len(examples)
+
 shards = Shards(range(8), lambda shard: (os.urandom(100_000) for _ in range(500)))
-batches = iter(StreamBucketLoader(shards, length=len, batch_size=4, buffer_size=200, collate_fn=len, num_workers=2))
+loader = StreamBucketLoader(shards, length=len, batch_size=4, buffer_size=200, collate_fn=collate, num_workers=2)
+batches = iter(loader)
 next(batches)
 print(*(worker.pid for worker in multiprocessing.active_children()), flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
@@ -473,7 +479,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.slow
-def test_workers_with_unsent_examples_end_when_their_rank_is_killed():
+def test_workers_that_are_stuck_or_hold_unsent_examples_end_when_their_rank_is_killed():
     def is_running(worker):
         with suppress(psutil.NoSuchProcess):
             return worker.status() != psutil.STATUS_ZOMBIE
@@ -481,7 +487,7 @@ def test_workers_with_unsent_examples_end_when_their_rank_is_killed():
 
     with subprocess.Popen([sys.executable, "-c", KILLED], stdout=subprocess.PIPE) as rank:
         workers = [psutil.Process(int(pid)) for pid in rank.stdout.readline().split()]
-    deadline = time.monotonic() + 30  # torch looks for the parent every five seconds
+    deadline = time.monotonic() + 30
     while any(map(is_running, workers)) and time.monotonic() < deadline:
         time.sleep(0.1)
     left = list(filter(is_running, workers))

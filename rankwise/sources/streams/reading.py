@@ -29,7 +29,6 @@ from rankwise.sources.workers import (
     DatasetProxy,
     WorkerOptions,
     WorkerPool,
-    prepare_worker,
     seed_random_streams,
 )
 from rankwise.state.position import BadExample
@@ -160,7 +159,6 @@ class ChunkServer(DatasetProxy):
         self._readers.clear()
 
     def __getitem__(self, request: _Request | None) -> Chunk | None:
-        prepare_worker()
         if request is None:
             return None
         readers: dict[int, _ShardReader] = self._readers
