@@ -14,7 +14,7 @@ import argparse
 import time
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.utils import set_seed
 from torch.utils.data import DataLoader
 
@@ -52,8 +52,9 @@ def main() -> None:
         f"Loss fell from {first:.2f} to {last:.2f} on {accelerator.num_processes} ranks, "
         f"in {len(losses)} batches and {time.perf_counter() - started_at:.1f} s"
     )
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    # Only now that the model is gone: on gloo, torch can hang as it frees a model that has outlived its group.
+    PartialState().destroy_process_group()

@@ -12,7 +12,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.utils import set_seed
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -87,8 +87,9 @@ def main() -> None:
                 break
     once, more = int((tally.times == 1).sum()), int((tally.times > 1).sum())
     print_once(f"Of {len(data)} examples, {once} have been trained once and {more} more than once.")
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    # Only now that the model is gone: on gloo, torch can hang as it frees a model that has outlived its group.
+    PartialState().destroy_process_group()

@@ -10,7 +10,7 @@ The GPUs of one machine:
 import argparse
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.utils import set_seed
 from diffusers import DDPMScheduler, UNet2DModel
 
@@ -75,8 +75,9 @@ def main() -> None:
             bar.log(loss=loss)
             losses.append(loss.detach())
     print_once(f"Loss fell from {losses[0]:.2f} to {losses[-1]:.2f} on {accelerator.num_processes} ranks")
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    # Only now that the model is gone: on gloo, torch can hang as it frees a model that has outlived its group.
+    PartialState().destroy_process_group()

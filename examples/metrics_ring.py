@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.utils import set_seed
 
 from accelerate_ext import BucketLoader, Ring, TokenMeanLoss, Watchdog, prepare_loader, prepare_rings
@@ -60,8 +60,9 @@ def main() -> None:
             if accelerator.is_main_process:
                 print(f"epoch {epoch}: {count:.0f} labels, loss {loss_sum / count:.3f}, {correct / count:.1%} right")
             watchdog.end_epoch()
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    # Only now that the model is gone: on gloo, torch can hang as it frees a model that has outlived its group.
+    PartialState().destroy_process_group()

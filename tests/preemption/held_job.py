@@ -75,7 +75,6 @@ def under_accelerate(model, optimizer, loader):
                     optimizer.step()
                     optimizer.zero_grad()
                 preemption.check()
-    accelerator.end_training()
 
 
 def main(framework, workers=0):
@@ -84,6 +83,8 @@ def main(framework, workers=0):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
     train = under_lightning if framework == "lightning" else under_accelerate
     train(model, optimizer, loader_for(EXAMPLES, seed=0, num_workers=workers))
+    if framework != "lightning" and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()  # on gloo, torch can hang if the DDP model outlives this
     return flat(model.parameters())
 
 
